@@ -21,7 +21,8 @@ pub fn derive(input: &DeriveInput) -> syn::Result<TokenStream> {
         field.located(quote!(#member: joiner.field(#name, #binding)?))
     });
     let generics = fields::bounded(input, |parameter| quote!(#library::Gather<Output = #parameter>));
-    let (name, (parameters, arguments, bounds)) = (&input.ident, generics.split_for_impl());
+    let name = &input.ident;
+    let (parameters, arguments, bounds) = generics.split_for_impl();
     Ok(quote! {
         #[automatically_derived]
         #[allow(unused_variables)]

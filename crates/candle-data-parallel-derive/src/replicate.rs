@@ -24,7 +24,8 @@ pub fn derive(input: &DeriveInput) -> syn::Result<TokenStream> {
     };
     let arms = shapes.iter().map(|(path, fields)| {
         let members: Vec<_> = fields.iter().map(|field| &field.member).collect();
-        let (bindings, values) = (fields.iter().map(|field| &field.binding), fields.iter().map(value));
+        let bindings = fields.iter().map(|field| &field.binding);
+        let values = fields.iter().map(value);
         quote!(#path { #(#members: ref #bindings),* } => #path { #(#members: #values),* })
     });
     let generics = fields::bounded(input, |parameter| {
@@ -38,7 +39,8 @@ pub fn derive(input: &DeriveInput) -> syn::Result<TokenStream> {
         let replicate = used_in(false).then(|| quote!(+ #library::Replicate));
         quote!(::core::marker::Send + ::core::marker::Sync + 'static #clone #replicate)
     });
-    let (name, (parameters, arguments, bounds)) = (&input.ident, generics.split_for_impl());
+    let name = &input.ident;
+    let (parameters, arguments, bounds) = generics.split_for_impl();
     Ok(quote! {
         #[automatically_derived]
         impl #parameters #library::Replicate for #name #arguments #bounds {

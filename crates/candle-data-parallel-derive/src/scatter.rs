@@ -18,7 +18,8 @@ pub fn derive(input: &DeriveInput) -> syn::Result<TokenStream> {
     });
     let generics =
         fields::bounded(input, |parameter| quote!(#library::Scatter<Shard = #parameter> + ::core::marker::Send));
-    let (name, (parameters, arguments, bounds)) = (&input.ident, generics.split_for_impl());
+    let name = &input.ident;
+    let (parameters, arguments, bounds) = generics.split_for_impl();
     Ok(quote! {
         #[automatically_derived]
         impl #parameters #library::Scatter for #name #arguments #bounds {

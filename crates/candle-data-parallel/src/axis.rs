@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use candle_core::{Shape, Tensor};
+use runtime::{PendingCopy, Route, copy_into};
 
-use crate::comm::{Flight, Transport, copy_into};
 use crate::error::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -67,23 +67,23 @@ impl Axis {
         self,
         whole: &Tensor,
         parts: impl IntoIterator<Item = (usize, &'a Tensor)>,
-        transport: Transport,
+        route: Route,
     ) -> Result<()> {
         let (unmerged, dim) = self.unmerged(whole)?;
-        let lay_in = |(flight, start, shape): (Flight, usize, Shape)| -> Result<()> {
-            Ok(unmerged.slice_set(&flight.land()?.reshape(shape)?, dim, start)?)
+        let write_rows = |(copy, start, shape): (PendingCopy, usize, Shape)| -> Result<()> {
+            Ok(unmerged.slice_set(&copy.wait()?.reshape(shape)?, dim, start)?)
         };
         let mut last = None;
         for (start, part) in parts.into_iter().filter(|(_, part)| part.elem_count() > 0) {
             let place = unmerged.narrow(dim, start, self.rows_of(part))?;
             if place.is_contiguous() {
-                copy_into(&place, part, transport)?;
+                copy_into(&place, part, route)?;
             } else {
-                // This part travels while the last is laid in.
-                let flight = Flight::start(part, whole.device(), transport)?;
-                last.replace((flight, start, place.shape().clone())).map_or(Ok(()), lay_in)?;
+                // This part travels while the last is written.
+                let copy = PendingCopy::start(part, whole.device(), route)?;
+                last.replace((copy, start, place.shape().clone())).map_or(Ok(()), write_rows)?;
             }
         }
-        last.map_or(Ok(()), lay_in)
+        last.map_or(Ok(()), write_rows)
     }
 }

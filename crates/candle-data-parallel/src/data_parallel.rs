@@ -6,12 +6,15 @@ use std::time::Duration;
 use candle_core::{Device, Module, ModuleT, Tensor};
 use candle_nn::VarBuilder;
 
-use crate::call::Purpose;
-use crate::comm::{self, Transport};
-use crate::engine::{Engine, Hold};
 use crate::error::{Result, invalid};
+use crate::gather::{Leaves, Provenance, Traced, gather_on};
+use crate::group::DeviceGroup;
+use crate::mode::Mode;
+use crate::parallel_apply::parallel_apply_on;
+use crate::replicate::{Instance, LastingReplicas, Replication};
 use crate::sampler::mix;
-use crate::{Built, Gather, Profile, Replicate, Scatter, TrainerBuilder, Verdict};
+use crate::scatter::scatter_on;
+use crate::{Built, Gather, Hold, Profile, Replicate, Scatter, Transport};
 
 /// A model on several devices, with one lasting thread and replica for each.
 ///
@@ -35,7 +38,28 @@ use crate::{Built, Gather, Profile, Replicate, Scatter, TrainerBuilder, Verdict}
 /// ```
 pub struct DataParallel<M> {
     model: M,
-    engine: Arc<Engine<M>>,
+    pub(crate) replicas: Arc<LastingReplicas<M>>,
+}
+
+/// One parallel call, in its four steps. After a trial, it gives the output's leaves too.
+pub(crate) fn call<M: Replicate, I: Scatter, O: Gather>(
+    replicas: &LastingReplicas<M>,
+    input: &I,
+    dim: usize,
+    mode: Mode,
+    f: impl Fn(&Instance<M>, I::Shard) -> candle_core::Result<O> + Sync,
+) -> Result<(O::Output, Leaves)> {
+    let Replication { group, parameters, weights, leaves, shares, .. } = &*replicas.replication;
+    let shares = if mode == Mode::Reference { vec![1.0] } else { shares.lock().clone() };
+    let _span = tracing::info_span!("call").entered();
+    group.enter(|guard| {
+        let (batch, shards) = scatter_on(group, input, dim, &shares, 1, mode)?;
+        let instances = replicas.replicate_on(guard, &batch.split, mode)?;
+        let outputs = parallel_apply_on(guard, weights, &batch.split, shards, |rank, shard| {
+            Ok(Traced::new(f(&instances[rank], shard)?, &group.devices[rank], mode)?)
+        })?;
+        gather_on(group, outputs, group.primary(), dim, Some(Provenance { batch: &batch, parameters, leaves }), mode)
+    })
 }
 
 impl<M: Replicate> DataParallel<M> {
@@ -51,7 +75,11 @@ impl<M: Replicate> DataParallel<M> {
         dim: usize,
         transport: Transport,
     ) -> Result<Self> {
-        Ok(Self { engine: Arc::new(Engine::new(&model, devices, dim, transport)?), model })
+        Ok(Self { replicas: Arc::new(LastingReplicas::new(&model, devices, dim, transport)?), model })
+    }
+
+    fn group(&self) -> &DeviceGroup {
+        &self.replicas.replication.group
     }
 
     /// The model that was wrapped.
@@ -66,24 +94,24 @@ impl<M: Replicate> DataParallel<M> {
 
     /// The handles in use: the model's own for the primary, and the crate's for the other GPUs.
     pub fn devices(&self) -> &[Device] {
-        &self.engine.core.team.devices
+        &self.group().devices
     }
 
     /// The dimension along which batches are split and joined.
     pub fn dim(&self) -> usize {
-        self.engine.core.dim
+        self.replicas.replication.dim
     }
 
     /// Waits for all queued work, on every device.
     pub fn synchronize(&self) -> Result<()> {
-        self.engine.core.team.enter(|_| comm::synchronize(self.devices()))
+        self.group().enter(|_| Ok(runtime::synchronize(self.devices())?))
     }
 
     /// Makes each GPU replica draw different, repeatable numbers. The CPU's cannot be seeded.
     pub fn set_seed(&self, seed: u64) -> Result<()> {
-        self.engine.core.team.enter(|_| {
+        self.group().enter(|_| {
             for (rank, device) in self.devices().iter().enumerate().filter(|(_, device)| !device.is_cpu()) {
-                let _bound = comm::bind(device);
+                let _context = runtime::bind(device);
                 device.set_seed(if rank == 0 { seed } else { mix(mix(seed) ^ rank as u64) })?;
             }
             Ok(())
@@ -97,31 +125,31 @@ impl<M: Replicate> DataParallel<M> {
             invalid!("`shares` has {} entries for {} devices: give one for each", shares.len(), devices.len());
         }
         if let Some(index) = shares.iter().position(|share| !share.is_finite() || *share < 0.0) {
-            let device = comm::label(&devices[index]);
+            let device = runtime::label(&devices[index]);
             invalid!("`shares[{index}]`, for {device}, is {}: a share must be finite and not negative", shares[index]);
         }
         let largest = shares.iter().copied().fold(0.0, f64::max);
         if largest == 0.0 {
             invalid!("`shares` are all 0: give at least one device a positive share");
         }
-        *self.engine.core.shares.lock() = shares.iter().map(|share| share / largest).collect();
+        *self.replicas.replication.shares.lock() = shares.iter().map(|share| share / largest).collect();
         Ok(())
     }
 
     /// The transport in use, which is never [`Transport::Auto`].
     pub fn transport(&self) -> Transport {
-        self.engine.core.team.transport()
+        self.group().transport()
     }
 
     /// Chooses how bytes travel between GPUs. A trainer takes up or leaves NCCL when it is built.
     pub fn set_transport(&mut self, transport: Transport) -> Result<()> {
-        self.engine.core.team.set_transport(transport)
+        self.group().set_transport(transport)
     }
 
     /// Warns, by name, about a replica whose share of a call takes longer than this: 30 s by default.
     /// A caller also gives up after waiting this long, and at least 30 s, for another's call to end.
     pub fn set_stall_warning(&self, after: Duration) {
-        self.engine.core.team.watch.set_limit(after);
+        self.group().watch.set_limit(after);
     }
 
     /// Splits `input`, runs `f` on every replica at once, and joins the outputs. Gradients flow to
@@ -131,7 +159,7 @@ impl<M: Replicate> DataParallel<M> {
         input: I,
         f: impl Fn(&M, I::Shard) -> candle_core::Result<O> + Sync,
     ) -> Result<O::Output> {
-        Ok(self.engine.call(&input, self.dim(), Purpose::Train, |replica, shard| f(&replica.model.read(), shard))?.0)
+        Ok(call(&self.replicas, &input, self.dim(), Mode::Train, |replica, shard| f(&replica.model.read(), shard))?.0)
     }
 
     /// As [`call`](Self::call), but it builds no graph and keeps no activations.
@@ -140,7 +168,7 @@ impl<M: Replicate> DataParallel<M> {
         input: I,
         f: impl Fn(&M, I::Shard) -> candle_core::Result<O> + Sync,
     ) -> Result<O::Output> {
-        Ok(self.engine.call(&input, self.dim(), Purpose::Infer, |replica, shard| f(&replica.model.read(), shard))?.0)
+        Ok(call(&self.replicas, &input, self.dim(), Mode::Infer, |replica, shard| f(&replica.model.read(), shard))?.0)
     }
 
     /// [`infer`](Self::infer) with state on each replica, such as a KV cache. Only later `call_mut`
@@ -150,37 +178,26 @@ impl<M: Replicate> DataParallel<M> {
         input: I,
         f: impl Fn(&mut M, I::Shard) -> candle_core::Result<O> + Sync,
     ) -> Result<O::Output> {
-        Ok(self
-            .engine
-            .call(&input, self.dim(), Purpose::Infer, |replica, shard| f(&mut replica.model.write(), shard))?
-            .0)
+        Ok(call(&self.replicas, &input, self.dim(), Mode::Infer, |replica, shard| {
+            f(&mut replica.model.write(), shard)
+        })?
+        .0)
     }
 
     /// Runs `f` on the model and on every replica, to clear a cache or change a setting.
     pub fn for_each_mut(&mut self, f: impl Fn(&mut M) -> candle_core::Result<()> + Sync) -> Result<()> {
-        self.engine.for_each_mut(&mut self.model, f)
+        self.replicas.for_each_mut(&mut self.model, f)
     }
 
     /// Sends the weights once. Until the guard drops, calls do not send them again.
     pub fn hold_weights(&self) -> Result<Hold> {
-        self.engine.core.hold()
+        self.replicas.replication.hold()
     }
 
     /// The bytes of weights and buffers that have been copied from the model to its replicas so far.
     /// A trainer's own exchange of gradients and new weights is not counted.
     pub fn weight_bytes_sent(&self) -> u64 {
-        self.engine.core.slots.bytes_sent.load(std::sync::atomic::Ordering::Relaxed)
-    }
-
-    /// Runs `f` on one device and in parallel, and compares outputs and gradients. If they differ,
-    /// the verdict names the likely cause. Weights and buffers stay as they were. `Each` and `Items`
-    /// outputs are not compared.
-    pub fn verify<I: Scatter, O: Gather>(
-        &self,
-        input: I,
-        f: impl Fn(&M, I::Shard) -> candle_core::Result<O> + Sync,
-    ) -> Result<Verdict> {
-        crate::verify::verify(&self.engine, &self.model, &input, f)
+        self.replicas.replication.parameters.bytes_sent.load(std::sync::atomic::Ordering::Relaxed)
     }
 
     /// The model's `forward_t`, in parallel.
@@ -189,11 +206,6 @@ impl<M: Replicate> DataParallel<M> {
         M: ModuleT,
     {
         Ok(self.call(x, |model, x| model.forward_t(&x, train))?)
-    }
-
-    /// Starts to build a trainer, the fast path.
-    pub fn trainer(&self) -> TrainerBuilder<M> {
-        TrainerBuilder::new(self.engine.clone())
     }
 
     /// Runs `work`, and reports where each device's time went in the calls and steps that it made.
@@ -209,7 +221,7 @@ impl<M: Replicate> DataParallel<M> {
     /// # Ok::<(), candle_data_parallel::Error>(())
     /// ```
     pub fn profile<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Profile)> {
-        self.engine.core.team.profile(work)
+        self.group().profile(work)
     }
 }
 
@@ -233,8 +245,8 @@ impl<M: Replicate + Module> Module for DataParallel<M> {
 
 impl<M> std::fmt::Debug for DataParallel<M> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let core = &self.engine.core;
-        let devices: Vec<_> = core.team.devices.iter().map(comm::label).collect();
-        f.debug_struct("DataParallel").field("devices", &devices).field("dim", &core.dim).finish_non_exhaustive()
+        let replication = &self.replicas.replication;
+        let devices: Vec<_> = replication.group.devices.iter().map(runtime::label).collect();
+        f.debug_struct("DataParallel").field("devices", &devices).field("dim", &replication.dim).finish_non_exhaustive()
     }
 }

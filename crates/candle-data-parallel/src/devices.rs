@@ -11,9 +11,9 @@
 use std::collections::HashMap;
 
 use candle_core::Device;
+pub use runtime::MAX_DEVICES;
+use runtime::label;
 
-pub use crate::comm::MAX_DEVICES;
-use crate::comm::{self, label};
 use crate::error::{Result, invalid};
 
 const MOST_CPU_REPLICAS: usize = 8;
@@ -21,9 +21,9 @@ const MOST_CPU_REPLICAS: usize = 8;
 /// Every visible GPU, as the same handles on every call. With no GPU, or without the `cuda`
 /// feature, one CPU replica for each core, 8 at most.
 pub fn all() -> Result<Vec<Device>> {
-    match comm::gpu_count()? {
+    match runtime::gpu_count()? {
         0 => Ok(cpu(cores().min(MOST_CPU_REPLICAS))),
-        count => (0..count).map(|ordinal| comm::handle(ordinal, 0)).collect(),
+        count => (0..count).map(|ordinal| Ok(runtime::handle(ordinal, 0)?)).collect(),
     }
 }
 
@@ -59,7 +59,7 @@ pub fn parse(list: &str) -> Result<Vec<Device>> {
     if entries.iter().any(Option::is_some) && entries.contains(&None) {
         invalid!("the device list `{list}` mixes the CPU and GPUs: name only GPUs, or only `cpu`");
     }
-    entries.into_iter().map(|entry| entry.map_or(Ok(Device::Cpu), |ordinal| comm::handle(ordinal, 0))).collect()
+    entries.into_iter().map(|entry| entry.map_or(Ok(Device::Cpu), |ordinal| Ok(runtime::handle(ordinal, 0)?))).collect()
 }
 
 /// A device as [`parse`] spells it: `cpu` or `cuda:1`.
@@ -91,14 +91,15 @@ pub(crate) fn assign(devices: impl IntoIterator<Item = Device>) -> Result<Vec<De
             invalid!("`devices[{index}]` is {}, which is not supported: use CUDA GPUs or CPU replicas", label(device));
         }
         if device.is_cpu() != primary.is_cpu() {
-            let (first, other) = (label(&primary), label(device));
+            let first = label(&primary);
+            let other = label(device);
             invalid!("`devices` mixes {first} and {other} (at index {index}): pass only GPUs, or only CPU replicas");
         }
-        let Some(ordinal) = comm::ordinal(device) else { continue };
+        let Some(ordinal) = runtime::ordinal(device) else { continue };
         let nth = taken.entry(ordinal).or_default();
         if index > 0 {
-            *nth += usize::from(comm::handle(ordinal, *nth)?.same_device(&primary));
-            *device = comm::handle(ordinal, *nth)?;
+            *nth += usize::from(runtime::handle(ordinal, *nth)?.same_device(&primary));
+            *device = runtime::handle(ordinal, *nth)?;
         }
         *nth += 1;
     }

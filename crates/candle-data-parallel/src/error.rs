@@ -1,6 +1,10 @@
+//! The error type, and the checks and guards that make one.
+
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
+
+use crate::candle_internals::says_out_of_memory;
 
 /// The result of every call of this crate.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -67,8 +71,18 @@ impl From<Error> for candle_core::Error {
     }
 }
 
+impl From<runtime::Error> for Error {
+    fn from(error: runtime::Error) -> Self {
+        match error {
+            runtime::Error::Invalid(message) => Self::Invalid(message),
+            runtime::Error::Device { device, message } => Self::Device { device, message },
+            runtime::Error::Candle(error) => Self::Candle(error),
+        }
+    }
+}
+
 impl Error {
-    /// Lays the error at a replica's door.
+    /// The same error, as a failure of one replica.
     pub(crate) fn on_replica(self, index: usize, device: String) -> Self {
         if matches!(self, Self::Replica { .. }) {
             return self;
@@ -82,8 +96,7 @@ impl Error {
     }
 
     pub(crate) fn is_out_of_memory(&self) -> bool {
-        let text = self.to_string();
-        ["OUT_OF_MEMORY", "ALLOC_FAILED", "ALLOCATION_FAILED"].iter().any(|code| text.contains(code))
+        says_out_of_memory(&self.to_string())
     }
 }
 
@@ -103,13 +116,16 @@ fn text_of(payload: &(dyn Any + Send)) -> String {
     text.or(payload.downcast_ref::<String>().map(String::as_str)).unwrap_or("no message").to_string()
 }
 
-/// Logs through `tracing`, or to standard error when nothing listens, so that no warning is lost.
-pub(crate) fn warn(message: &str) {
-    if tracing::dispatcher::get_default(|listener| listener.is::<tracing::subscriber::NoSubscriber>()) {
-        use std::io::Write;
-        // `eprintln!` would panic on a closed pipe.
-        let _ = writeln!(std::io::stderr(), "candle-data-parallel: warning: {message}");
-    } else {
-        tracing::warn!(target: "candle_data_parallel", "{message}");
+pub(crate) fn check_rate(what: &str, value: f64) -> Result<()> {
+    if !value.is_finite() || value < 0.0 {
+        invalid!("{what} is {value}: it must be finite and not negative");
     }
+    Ok(())
+}
+
+pub(crate) fn check_fraction(what: &str, value: f64) -> Result<()> {
+    if !(0.0..1.0).contains(&value) {
+        invalid!("{what} is {value}: it must be at least 0 and below 1");
+    }
+    Ok(())
 }

@@ -7,7 +7,8 @@
 //! use candle_nn::{Optimizer, SGD, VarBuilder, VarMap, linear, loss::mse};
 //!
 //! let devices = devices::all()?;
-//! let (vars, primary) = (VarMap::new(), devices[0].clone());
+//! let vars = VarMap::new();
+//! let primary = devices[0].clone();
 //! let model = linear(2, 1, VarBuilder::from_varmap(&vars, DType::F32, &primary))?;
 //! let mut optimizer = SGD::new(vars.all_vars(), 0.3)?;
 //! let x = Tensor::new(&[[1f32, 0.], [0., 1.], [1., 1.], [0., 0.]], &primary)?;
@@ -25,23 +26,27 @@
 //! |---|---|
 //! | wrap a model | [`DataParallel`], [`Replicate`](trait@Replicate), [`Built`], [`devices`] |
 //! | pass in and return more than one tensor | [`Scatter`](trait@Scatter), [`Gather`](trait@Gather) |
-//! | train at full speed, and save checkpoints | [`Trainer`] |
+//! | train at full speed, and save checkpoints | [`Trainer`], [`optim`] |
 //! | check that a closure may be split | [`DataParallel::verify`] |
 //! | run the four steps yourself | [`scatter()`], [`replicate()`], [`parallel_apply()`], [`gather()`] |
 //!
 //! The `cuda` feature enables GPUs; without it, replicas are CPU threads. The `nccl` feature hands
 //! the trainer's collectives to NCCL.
+#![forbid(unsafe_code)]
 
 mod autograd;
 mod axis;
-mod call;
-mod comm;
+mod candle_internals;
+mod checkpoint;
+mod collective;
 mod data_parallel;
 pub mod devices;
 pub mod diagnose;
-mod engine;
 mod error;
 pub mod gather;
+mod group;
+mod mode;
+pub mod optim;
 pub mod parallel_apply;
 pub mod replicate;
 mod sampler;
@@ -49,27 +54,27 @@ pub mod scatter;
 mod sharded;
 mod split;
 mod sync_batch_norm;
-mod team;
 mod train;
+mod transport;
 mod tree;
 mod verify;
 
 #[doc(hidden)]
 pub use candle_core::Tensor as __Tensor;
 pub use candle_data_parallel_derive::{Gather, Replicate, Scatter};
+pub use runtime::Link;
 
-pub use crate::comm::{Link, Transport};
 pub use crate::data_parallel::DataParallel;
-pub use crate::engine::Hold;
 pub use crate::error::{Error, Result};
 pub use crate::gather::{Concat, Each, Gather, Joiner, Keep, Mean, Sum, Weighted, gather};
+pub use crate::group::{Profile, Replica, replica};
 pub use crate::parallel_apply::parallel_apply;
-pub use crate::replicate::{Built, Replicas, Replicate, Replicator, replicate};
+pub use crate::replicate::{Built, Hold, Replicas, Replicate, Replicator, replicate};
 pub use crate::sampler::Sampler;
 pub use crate::scatter::{Cutter, Host, Scatter, Whole, scatter};
 pub use crate::sharded::Sharded;
 pub use crate::sync_batch_norm::{SyncBatchNorm, sync_batch_norm};
-pub use crate::team::{Profile, Replica, replica};
 pub use crate::train::{DiLoCo, Loss, Trainer, TrainerBuilder};
+pub use crate::transport::Transport;
 pub use crate::tree::{Along, Items, Merged};
 pub use crate::verify::{Cause, Verdict};

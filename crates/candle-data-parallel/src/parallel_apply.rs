@@ -1,8 +1,14 @@
 //! The third step: running a closure on every replica at once.
 
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::Tensor;
+
 use crate::error::{Result, invalid};
-use crate::replicate::{Buffers, Freshness, Replicas};
-use crate::team::{Mixing, phase, run_as_replica};
+use crate::group::{BatchScope, Communicator, GroupGuard, phase, run_as_replica};
+use crate::replicate::{Buffers, Freshness, Replicas, Weights};
+use crate::split::Split;
 
 /// Runs `f` on each shard and its replica, all at once, and gives the outputs in device order.
 /// Spare replicas rest. A replica that fails or panics makes the whole call an error that names it.
@@ -16,7 +22,8 @@ use crate::team::{Mixing, phase, run_as_replica};
 ///
 /// let weight = Var::new(&[[3f32]], &Device::Cpu)?;
 /// let model = candle_nn::Linear::new(weight.as_tensor().clone(), None);
-/// let (x, devices) = (Tensor::new(&[[1f32], [2.]], &Device::Cpu)?, devices::cpu(2));
+/// let x = Tensor::new(&[[1f32], [2.]], &Device::Cpu)?;
+/// let devices = devices::cpu(2);
 ///
 /// let shards = scatter(&x, &devices, 0)?;
 /// let replicas = replicate(&model, &devices)?;
@@ -37,17 +44,52 @@ pub fn parallel_apply<M: Sync, S: Send, O: Send>(
             replicas.len()
         );
     }
-    let (Replicas { slots, weights, team, .. }, models) = (replicas, &**replicas);
-    team.enter(|turn| {
-        slots.send(turn, &weights[..shards.len()].iter().collect::<Vec<_>>(), Freshness::Versioned)?;
-        let results = turn.run(shards.into_iter().enumerate().collect(), |seat, shard| {
-            let _phase = phase!(team, "forward", seat.rank);
-            let (output, _) =
-                run_as_replica(seat, seat.rank..seat.rank + 1, Mixing::Together, || f(&models[seat.rank], shard))?;
-            Ok((output, (Buffers::read(slots, &weights[seat.rank])?, 1)))
-        })?;
-        let (outputs, buffers): (Vec<_>, Vec<_>) = results.into_iter().unzip();
-        Buffers::merge(slots, &buffers, turn.transport)?.apply()?;
-        Ok(outputs)
+    let models: &[M] = replicas;
+    let one_row_each = Split::new(shards.len(), &vec![1.0; shards.len()], 1);
+    replicas.group.enter(|guard| {
+        replicas.parameters.send(guard, &replicas.weights[..shards.len()], Freshness::Versioned)?;
+        let applied =
+            parallel_apply_on(guard, &replicas.weights, &one_row_each, shards, |rank, shard| f(&models[rank], shard))?;
+        Buffers::merge(&replicas.parameters, applied.iter().map(|one| &one.buffers), guard.route)?.apply()?;
+        Ok(applied.into_iter().map(|one| one.output).collect())
     })
+}
+
+/// What a closure gave on one replica.
+pub(crate) struct Applied<O> {
+    pub output: O,
+    /// The nodes of its graph at which it met the other replicas.
+    pub meetings: Vec<Tensor>,
+    /// The replica's buffers afterwards.
+    pub buffers: Buffers,
+}
+
+/// Runs `f` with the rank and the shard of each part of `split`, all at once. `weights` is indexed by rank.
+pub(crate) fn parallel_apply_on<S: Send, O: Send>(
+    guard: &GroupGuard<'_>,
+    weights: &[Arc<Weights>],
+    split: &Split,
+    shards: Vec<S>,
+    f: impl Fn(usize, S) -> candle_core::Result<O> + Sync,
+) -> Result<Vec<Applied<O>>> {
+    let group = guard.group;
+    let jobs = split.0.iter().zip(shards).map(|(part, shard)| (part.rank, (part.rows.clone(), shard))).collect();
+    guard.run(jobs, |communicator, (rows, shard)| {
+        let rank = communicator.rank;
+        let _phase = phase!(group, "forward", rank);
+        apply(communicator, &weights[rank], rows, BatchScope::Shared, || f(rank, shard))
+    })
+}
+
+/// Runs a user's closure on the calling replica, which has these `rows` of the batch.
+pub(crate) fn apply<O>(
+    communicator: &Communicator,
+    weights: &Weights,
+    rows: Range<usize>,
+    scope: BatchScope,
+    closure: impl FnOnce() -> candle_core::Result<O>,
+) -> Result<Applied<O>> {
+    let count = rows.len();
+    let (output, meetings) = run_as_replica(communicator, rows, scope, closure)?;
+    Ok(Applied { output, meetings, buffers: Buffers::read(weights, count)? })
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
+use runtime::{Route, bind, empty};
 
 use crate::axis::Axis;
-use crate::comm::{Transport, bind, empty};
 use crate::error::{Result, invalid};
 use crate::split::Split;
 
@@ -31,13 +31,14 @@ pub struct Sharded {
     /// Unknown after [`gather`](crate::gather()).
     pub(crate) split: Option<Split>,
     pub(crate) primary: Device,
-    pub(crate) transport: Transport,
+    pub(crate) route: Route,
 }
 
 impl Sharded {
     /// The pieces joined along `dim`, on the primary.
     pub fn gather(&self, dim: usize) -> Result<Tensor> {
-        let (axis, first) = (Axis::Dim(dim), &self.pieces[0]);
+        let axis = Axis::Dim(dim);
+        let first = &self.pieces[0];
         let fits = |piece: &Tensor| {
             dim < piece.rank()
                 && axis.shape_with(piece, 0) == axis.shape_with(first, 0)
@@ -49,11 +50,11 @@ impl Sharded {
                 "cannot join pieces of shapes {shapes:?} along `dim` {dim}: pass the dimension that holds the rows"
             );
         }
-        let _bound = bind(&self.primary);
+        let _context = bind(&self.primary);
         let rows = self.pieces.iter().map(|piece| axis.rows_of(piece)).sum();
         let whole = empty(axis.shape_with(first, rows), first.dtype(), &self.primary)?;
         let starts = self.pieces.iter().scan(0, |end, piece| Some(std::mem::replace(end, *end + axis.rows_of(piece))));
-        axis.paste(&whole, starts.zip(self.pieces.iter()), self.transport)?;
+        axis.paste(&whole, starts.zip(self.pieces.iter()), self.route)?;
         Ok(whole)
     }
 }

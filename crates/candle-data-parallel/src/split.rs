@@ -32,7 +32,8 @@ impl Split {
         let left_over = rows.saturating_sub(counts.iter().sum());
         by_remainder.iter().cycle().take(left_over).for_each(|&rank| counts[rank] += 1);
 
-        let (mut parts, mut start) = (Vec::new(), 0);
+        let mut parts = Vec::new();
+        let mut start = 0;
         for (rank, count) in counts.into_iter().enumerate() {
             for piece in 0..pieces.min(count) {
                 let rows = even_part(count, piece, pieces);

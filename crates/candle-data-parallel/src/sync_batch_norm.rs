@@ -2,9 +2,9 @@
 
 use candle_core::{ModuleT, Tensor, Var};
 use candle_nn::{BatchNorm, BatchNormConfig, VarBuilder};
+use runtime::kernel::arithmetic_dtype;
 
 use crate::autograd::all_sum;
-use crate::comm::kernels::arithmetic_dtype;
 use crate::error::{Result, invalid};
 use crate::replicate::{Replicate, Replicator};
 
@@ -36,7 +36,8 @@ pub struct SyncBatchNorm {
 
 /// Builds a [`SyncBatchNorm`] with the weight names of candle's `batch_norm`.
 pub fn sync_batch_norm(features: usize, config: impl Into<BatchNormConfig>, vb: VarBuilder) -> Result<SyncBatchNorm> {
-    let (config, name) = (config.into(), vb.prefix());
+    let config = config.into();
+    let name = vb.prefix();
     if !(0.0..=1.0).contains(&config.momentum) {
         invalid!("the `momentum` of the batch norm `{name}` is {}: it must be from 0 to 1", config.momentum);
     }
@@ -66,7 +67,8 @@ impl SyncBatchNorm {
     }
 
     fn track(&self, running: &Tensor, batch: &Tensor) -> Result<()> {
-        let (old, momentum) = (running.detach().to_dtype(batch.dtype())?, self.inner.momentum());
+        let old = running.detach().to_dtype(batch.dtype())?;
+        let momentum = self.inner.momentum();
         let new = ((old * (1.0 - momentum))? + (batch.detach().flatten_all()? * momentum)?)?;
         Ok(Var::from_tensor(running)?.set(&new.to_dtype(running.dtype())?)?)
     }

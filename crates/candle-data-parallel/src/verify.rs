@@ -4,15 +4,18 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use candle_core::{DType, Device, Tensor};
+use runtime::{Route, bind, transfer};
 
-use crate::call::Purpose;
-use crate::comm::{Transport, bind, transfer};
-use crate::engine::Engine;
-use crate::error::{Error, Result, invalid};
-use crate::gather::Joined;
+use crate::candle_internals::backward_order;
+use crate::data_parallel::call;
+use crate::error::{Error, Result, contain, invalid};
+use crate::gather::{Joined, Leaves};
+use crate::group::with_deep_stack;
+use crate::mode::Mode;
+use crate::replicate::{LastingReplicas, Parameters, Role};
 use crate::sampler::mix;
-use crate::team::with_deep_stack;
-use crate::{Gather, Replicate, Scatter};
+use crate::scatter::measure;
+use crate::{DataParallel, Gather, Replicate, Scatter, Transport};
 
 /// Other dimensions are tried up to this one.
 const LAST_DIM: usize = 4;
@@ -107,7 +110,7 @@ struct Observed {
 
 impl Values {
     fn of(tensor: &Tensor) -> Result<Self> {
-        let values = transfer(tensor, &Device::Cpu, Transport::Auto)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1()?;
+        let values = transfer(tensor, &Device::Cpu, Route::Direct)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1()?;
         Ok(Self { shape: tensor.dims().to_vec(), dtype: tensor.dtype(), values })
     }
 
@@ -174,11 +177,13 @@ impl Observed {
 fn probe(output: &Tensor) -> Result<Tensor> {
     let weights = (0..output.elem_count() as u64).map(|index| 0.5 + (mix(index) >> 56) as f32 / 256.0);
     let weights = Tensor::from_iter(weights, &Device::Cpu)?.reshape(output.shape())?.to_dtype(output.dtype())?;
-    Ok((output * transfer(&weights, output.device(), Transport::Auto)?)?.sum_all()?.to_dtype(DType::F64)?)
+    Ok((output * transfer(&weights, output.device(), Route::Direct)?)?.sum_all()?.to_dtype(DType::F64)?)
 }
 
-fn observe<M>(engine: &Engine<M>, leaves: Vec<(String, Joined)>, reference: Option<&Observed>) -> Result<Observed> {
-    let (mut outputs, mut gradients, mut loss) = (BTreeMap::new(), BTreeMap::new(), None::<Tensor>);
+fn observe(parameters: &Parameters, leaves: Leaves, reference: Option<&Observed>) -> Result<Observed> {
+    let mut outputs = BTreeMap::new();
+    let mut gradients = BTreeMap::new();
+    let mut loss = None::<Tensor>;
     for (path, leaf) in leaves {
         let name = format!("`{path}`");
         let tensor = match leaf {
@@ -198,12 +203,12 @@ fn observe<M>(engine: &Engine<M>, leaves: Vec<(String, Joined)>, reference: Opti
         outputs.insert(name, Values::of(&tensor)?);
     }
     if let Some(loss) = loss {
-        let (found, slots) = (loss.backward()?, &engine.core.slots);
-        let ids = slots.ids();
-        for variable in loss.sorted_nodes().into_iter().filter(|node| node.is_variable()) {
+        let found = loss.backward()?;
+        let ids = parameters.ids();
+        for variable in backward_order(&loss).into_iter().filter(|node| node.is_variable()) {
             let name = match ids.get(&variable.id()) {
-                Some(&slot) if slots.list[slot].role == crate::replicate::Role::Buffer => continue,
-                Some(&slot) => format!("the gradient of `{}`", slots.list[slot].name),
+                Some(&parameter) if parameters.list[parameter].role == Role::Buffer => continue,
+                Some(&parameter) => format!("the gradient of `{}`", parameters.list[parameter].name),
                 None => format!("the gradient of the input's variable {:?} ({:?})", variable.dims(), variable.id()),
             };
             gradients.extend(found.get(variable).map(Values::of).transpose()?.map(|values| (name, values)));
@@ -212,52 +217,56 @@ fn observe<M>(engine: &Engine<M>, leaves: Vec<(String, Joined)>, reference: Opti
     Ok(Observed { outputs, gradients })
 }
 
-pub(crate) fn verify<M: Replicate, I: Scatter, O: Gather>(
-    engine: &Engine<M>,
-    model: &M,
-    input: &I,
-    f: impl Fn(&M, I::Shard) -> candle_core::Result<O> + Sync,
-) -> Result<Verdict> {
-    let (core, dim) = (&engine.core, engine.core.dim);
-    // One replica would hide every fault that this looks for, so use the device twice.
-    let twice = match core.team.devices.as_slice() {
-        [only] => Some(Engine::new(model, [only.clone(), only.clone()], dim, Transport::Auto)?),
-        _ => None,
-    };
-    let engine = twice.as_ref().unwrap_or(engine);
-    let _bound = bind(core.team.primary());
-    let run = |purpose, dim, reference: Option<&Observed>| {
-        let (_, leaves) = engine.call(input, dim, purpose, |replica, shard| f(&replica.model.read(), shard))?;
-        with_deep_stack(|| crate::error::contain(|| observe(engine, leaves, reference)))
-    };
-    let reference = run(Purpose::Reference, dim, None)?;
-    if reference.outputs.is_empty() {
-        invalid!(
-            "`verify` has nothing to compare, since it cannot judge `Each` or `Items`: return a tensor, `Mean` or `Sum`"
-        );
+impl<M: Replicate> DataParallel<M> {
+    /// Runs `f` on one device and in parallel, and compares outputs and gradients. If they differ,
+    /// the verdict names the likely cause. Weights and buffers stay as they were. `Each` and `Items`
+    /// outputs are not compared.
+    pub fn verify<I: Scatter, O: Gather>(
+        &self,
+        input: I,
+        f: impl Fn(&M, I::Shard) -> candle_core::Result<O> + Sync,
+    ) -> Result<Verdict> {
+        let dim = self.dim();
+        // One replica would hide every fault that this looks for, so use the device twice.
+        let twice = match self.devices() {
+            [only] => Some(LastingReplicas::new(self.module(), [only.clone(), only.clone()], dim, Transport::Auto)?),
+            _ => None,
+        };
+        let replicas = twice.as_ref().unwrap_or(&self.replicas);
+        let _context = bind(&self.devices()[0]);
+        let run = |mode, dim, reference: Option<&Observed>| {
+            let (_, leaves) = call(replicas, &input, dim, mode, |replica, shard| f(&replica.model.read(), shard))?;
+            with_deep_stack(|| contain(|| observe(&replicas.replication.parameters, leaves, reference)))
+        };
+        let reference = run(Mode::Reference, dim, None)?;
+        if reference.outputs.is_empty() {
+            invalid!(
+                "`verify` has nothing to compare, since it cannot judge `Each` or `Items`: return a tensor, `Mean` or `Sum`"
+            );
+        }
+        let between_runs = reference.differences(&run(Mode::Reference, dim, None)?);
+        if !between_runs.is_empty() {
+            return Ok(Verdict { cause: Some(Cause::Randomness), differences: between_runs });
+        }
+        let parallel = run(Mode::Trial, dim, Some(&reference));
+        let differences = parallel
+            .as_ref()
+            .map_or_else(|error: &Error| vec![error.to_string()], |parallel| reference.differences(parallel));
+        if differences.is_empty() {
+            return Ok(Verdict { cause: None, differences });
+        }
+        // A dimension of one row would put the whole batch on one replica, and match for that reason.
+        let matches = |&other: &usize| {
+            let splits = other != dim && measure(&input, other).is_ok_and(|(rows, _)| rows > 1);
+            splits
+                && run(Mode::Trial, other, Some(&reference))
+                    .is_ok_and(|parallel| reference.differences(&parallel).is_empty())
+        };
+        let cause = match (0..=LAST_DIM).find(matches) {
+            Some(other) => Cause::WrongDim(other),
+            None if reference.is_reordered(&parallel?) => Cause::RowOrder,
+            None => Cause::MixesRows,
+        };
+        Ok(Verdict { cause: Some(cause), differences })
     }
-    let between_runs = reference.differences(&run(Purpose::Reference, dim, None)?);
-    if !between_runs.is_empty() {
-        return Ok(Verdict { cause: Some(Cause::Randomness), differences: between_runs });
-    }
-    let parallel = run(Purpose::Trial, dim, Some(&reference));
-    let differences = parallel
-        .as_ref()
-        .map_or_else(|error: &Error| vec![error.to_string()], |parallel| reference.differences(parallel));
-    if differences.is_empty() {
-        return Ok(Verdict { cause: None, differences });
-    }
-    // A dimension of one row would put the whole batch on one replica, and match for that reason.
-    let matches = |&other: &usize| {
-        let splits = other != dim && crate::scatter::measure(input, other).is_ok_and(|batch| batch.rows > 1);
-        splits
-            && run(Purpose::Trial, other, Some(&reference))
-                .is_ok_and(|parallel| reference.differences(&parallel).is_empty())
-    };
-    let cause = match (0..=LAST_DIM).find(matches) {
-        Some(other) => Cause::WrongDim(other),
-        None if reference.is_reordered(&parallel?) => Cause::RowOrder,
-        None => Cause::MixesRows,
-    };
-    Ok(Verdict { cause: Some(cause), differences })
 }

@@ -3,12 +3,12 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use candle_core::Tensor;
+use runtime::{Stream, empty, flat};
 
 use super::node;
-use super::pass::seat_under_way;
-use crate::comm::{Lane, Seat, empty, flat};
+use super::pass::running_communicator;
 use crate::error::{Result, invalid};
-use crate::team::{Mixing, with_running};
+use crate::group::{BatchScope, Communicator, with_running};
 
 /// The sums of a small tensor and of a count over the replicas that run the current closure.
 /// `layer` must be the same on all of them. Outside a closure, both come back as they are.
@@ -16,34 +16,34 @@ pub(crate) fn all_sum(own: &Tensor, count: usize, layer: &str) -> Result<(Tensor
     static NEXT_ID: AtomicUsize = AtomicUsize::new(0);
     let place = with_running(|running| {
         running.met += 1;
-        (running.seat.clone(), running.mixing, running.met)
+        (running.communicator.clone(), running.scope, running.met)
     });
-    let (seat, nth) = match place {
-        Some((_, Mixing::InTurns, _)) => invalid!(
+    let (communicator, nth) = match place {
+        Some((_, BatchScope::MicroBatches, _)) => invalid!(
             "`SyncBatchNorm` needs the whole batch at once, which `micro_batches` does not allow: \
              use one micro-batch, or a plain `BatchNorm`"
         ),
-        Some((seat, Mixing::Together, nth)) if seat.members.len() > 1 => (seat, nth),
+        Some((communicator, BatchScope::Shared, nth)) if communicator.members.len() > 1 => (communicator, nth),
         _ => return Ok((own.clone(), count)),
     };
     let offer = (layer.to_string(), count, NEXT_ID.fetch_add(1, Ordering::Relaxed));
-    let offers = seat.meet(("a `SyncBatchNorm` layer", nth), offer)?;
+    let offers = communicator.exchange(("a `SyncBatchNorm` layer", nth), offer)?;
     if let Some((other, ..)) = offers.iter().find(|(other, ..)| other != layer) {
         invalid!(
             "one replica is at the `SyncBatchNorm` layer `{layer}` and another at `{other}`: all must take the same branch"
         );
     }
     let id = offers[0].2;
-    let members = seat.members.clone();
+    let members = communicator.members.clone();
     let total = node(own, (own.shape(), own.dtype(), own.device()), move |_, gradient| {
-        let Some(seat) = seat_under_way() else {
+        let Some(communicator) = running_communicator() else {
             invalid!("`backward` through `SyncBatchNorm` needs every replica: call it on the gathered output")
         };
         let total = empty(gradient.shape(), gradient.dtype(), gradient.device())?;
-        add_over(&seat.among(members.clone()), "the backward of `SyncBatchNorm`", id, gradient, &total)?;
+        add_over(&communicator.among(members.clone()), "the backward of `SyncBatchNorm`", id, gradient, &total)?;
         Ok(Some(total))
     })?;
-    add_over(&seat, "the statistics of `SyncBatchNorm`", id, own, &total)?;
+    add_over(&communicator, "the statistics of `SyncBatchNorm`", id, own, &total)?;
     if total.track_op() {
         with_running(|running| running.meetings.push(total.clone()));
     }
@@ -51,11 +51,12 @@ pub(crate) fn all_sum(own: &Tensor, count: usize, layer: &str) -> Result<(Tensor
 }
 
 /// Every member adds the same terms in the same order, so all get the same bits.
-fn add_over(seat: &Seat, topic: &'static str, id: usize, own: &Tensor, total: &Tensor) -> Result<()> {
-    let (lane, members) = (Lane::main(&seat.device)?, seat.members.len());
-    let rows = empty((members, own.elem_count()), own.dtype(), &seat.device)?;
-    seat.share((topic, 2 * id), &lane, &flat(own)?, &rows)?;
-    seat.finish_line((topic, 2 * id + 1), &lane)?.iter().try_for_each(|read| lane.wait(read))?;
+fn add_over(communicator: &Communicator, topic: &'static str, id: usize, own: &Tensor, total: &Tensor) -> Result<()> {
+    let stream = Stream::main(&communicator.device)?;
+    let members = communicator.members.len();
+    let rows = empty((members, own.elem_count()), own.dtype(), &communicator.device)?;
+    communicator.all_gather((topic, 2 * id), &stream, &flat(own)?, &rows)?;
+    communicator.barrier((topic, 2 * id + 1), &stream)?.iter().try_for_each(|read| stream.wait(read))?;
     let terms = (0..members).map(|row| rows.get(row)).collect::<candle_core::Result<Vec<_>>>()?;
-    lane.sum(&flat(total)?, &terms, 1.0, None).map(drop)
+    Ok(stream.sum(&flat(total)?, &terms, 1.0, None).map(drop)?)
 }

@@ -6,37 +6,38 @@
 //! Walking back, each output keeps its gradient, the join runs the replicas' backward, and each
 //! anchor hands over the gradient of its tensor.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
 use candle_core::{DType, Device, Shape, Tensor, TensorId};
 use parking_lot::Mutex;
+use runtime::{PendingCopy, bind, flat, variable};
 
 use super::node::{link, node};
 use super::{Input, Leaves, Origin, Pass, Reach, Sink, captured_variable};
 use crate::axis::Axis;
-use crate::comm::{Buckets, Flight, Seat, Summation, Total, Totals, add_up, bind, flat, variable};
+use crate::collective::{Buckets, ReduceToPrimary, Total, Totals, add_up};
 use crate::error::{Result, invalid};
-use crate::team::{Team, Turn, phase, with_deep_stack_if};
+use crate::group::{Communicator, DeviceGroup, GroupGuard, phase, with_deep_stack_if};
 
 /// A model's tensors, whose gradients travel in buckets.
-pub(crate) struct Parameters {
+pub(crate) struct ModelLeaves {
     pub sources: Vec<Tensor>,
     pub buckets: Arc<Buckets>,
     /// Each rank's leaves, whose items index `sources`.
-    pub leaves: Vec<Arc<Leaves>>,
+    pub by_rank: Vec<Arc<Leaves>>,
 }
 
 /// One replica's graph.
-pub(crate) struct Connection {
+pub(crate) struct ReplicaGraph {
     pub rank: usize,
     pub reach: Reach,
     pub meetings: Vec<Tensor>,
 }
 
-impl Connection {
+impl ReplicaGraph {
     /// Whether dropping the graph could overflow an ordinary stack.
     pub fn is_deep(&self) -> bool {
         self.reach.nodes > 500 || !self.meetings.is_empty()
@@ -59,29 +60,29 @@ pub(crate) struct Piece {
 }
 
 /// Holds parts of replicas' graphs, which need a deep stack and the primary's context to drop.
-struct Hidden<T> {
+struct DeepDrop<T> {
     value: Option<T>,
     primary: Device,
     is_deep: bool,
 }
 
-impl<T> Drop for Hidden<T> {
+impl<T> Drop for DeepDrop<T> {
     fn drop(&mut self) {
-        let _bound = bind(&self.primary);
+        let _context = bind(&self.primary);
         with_deep_stack_if(self.is_deep, || self.value = None);
     }
 }
 
 /// An output's gradient, waiting for the join.
 struct Arrival {
-    pieces: Arc<Hidden<Vec<Piece>>>,
+    pieces: Arc<DeepDrop<Vec<Piece>>>,
     gradient: Tensor,
 }
 
-/// The state of one thread's walk.
+/// The state of one backward of the caller's. Several threads may each run one on the same graph.
 #[derive(Default)]
 struct Walk {
-    /// Owned by the walk's own gradients, so a walk that fails leaves nothing for the next one.
+    /// That backward's own gradients keep these alive, so one that fails leaves nothing for the next.
     arrivals: Vec<Weak<Arrival>>,
     results: HashMap<TensorId, Total>,
     /// Tensors of the primary that would otherwise be freed while another GPU is current.
@@ -89,10 +90,10 @@ struct Walk {
 }
 
 struct Graph {
-    team: Arc<Team>,
-    parameters: Option<Arc<Parameters>>,
-    meetings: Hidden<Vec<(usize, Vec<Tensor>)>>,
-    /// Of every reached variable that is not the model's. One that is missing was captured.
+    group: Arc<DeviceGroup>,
+    model: Option<Arc<ModelLeaves>>,
+    meetings: DeepDrop<Vec<(usize, Vec<Tensor>)>>,
+    /// The origin of each reached variable that is not the model's. A variable without one was captured.
     origins: HashMap<TensorId, Origin>,
     walks: Mutex<HashMap<ThreadId, Walk>>,
 }
@@ -105,21 +106,23 @@ pub(crate) struct Join {
 impl Join {
     /// `None` if the replicas' outputs depend on no variable.
     pub fn new(
-        team: &Arc<Team>,
+        group: &Arc<DeviceGroup>,
         device: &Device,
-        parameters: Option<&Arc<Parameters>>,
-        replicas: Vec<Connection>,
+        model: Option<&Arc<ModelLeaves>>,
+        replicas: Vec<ReplicaGraph>,
     ) -> Result<Option<Self>> {
-        let (mut sources, mut origins, mut strangers) = (Vec::new(), HashMap::new(), Vec::new());
+        let mut sources = Vec::new();
+        let mut origins = HashMap::new();
+        let mut unknown = Vec::new();
         let mut items = Vec::new();
         for replica in &replicas {
             for variable in &replica.reach.variables {
-                if let Some(item) = parameters.and_then(|model| model.leaves[replica.rank].get(&variable.id())) {
+                if let Some(item) = model.and_then(|model| model.by_rank[replica.rank].get(&variable.id())) {
                     items.extend(item);
                     continue;
                 }
                 match Origin::of(variable.id()) {
-                    Some(Origin::Gone) => {
+                    Some(Origin::Dropped) => {
                         invalid!("the `Replicas` were dropped before `gather`: keep them until it returns")
                     }
                     Some(origin) => {
@@ -128,35 +131,30 @@ impl Join {
                         }
                         origins.insert(variable.id(), origin);
                     }
-                    None => strangers.push(variable.clone()),
+                    None => unknown.push(variable.clone()),
                 }
             }
         }
-        if let Some(model) = parameters {
+        if let Some(model) = model {
             model.buckets.sort_by_arrival(&mut items);
-            // Ahead of the inputs, behind which earlier calls may wait: each sum holds memory until it is taken.
+            // Weights go first. An input may lead to an earlier call, and these sums would hold their memory throughout it.
             sources.splice(..0, items.into_iter().map(|item| model.sources[item].clone()));
         }
-        if parameters.is_none() && sources.is_empty() {
+        if model.is_none() && sources.is_empty() {
             // Tensors that came from no replica at all are simply the caller's own.
-            origins.extend(strangers.iter().map(|variable| (variable.id(), Origin::whole(variable))));
-            sources = strangers;
-        } else if !strangers.is_empty() {
+            origins.extend(unknown.iter().map(|variable| (variable.id(), Origin::whole(variable))));
+            sources = unknown;
+        } else if !unknown.is_empty() {
             // Backward must get as far as the join, to report them.
             sources.push(variable(1, DType::F32, device)?);
         }
-        let is_deep = replicas.iter().any(Connection::is_deep);
+        let is_deep = replicas.iter().any(ReplicaGraph::is_deep);
         let meetings = replicas.into_iter().map(|replica| (replica.rank, replica.meetings)).collect();
-        let meetings = Hidden { value: Some(meetings), primary: device.clone(), is_deep };
-        let graph = Arc::new(Graph {
-            team: team.clone(),
-            parameters: parameters.cloned(),
-            meetings,
-            origins,
-            walks: Mutex::default(),
-        });
+        let meetings = DeepDrop { value: Some(meetings), primary: device.clone(), is_deep };
+        let graph =
+            Arc::new(Graph { group: group.clone(), model: model.cloned(), meetings, origins, walks: Mutex::default() });
 
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         sources.retain(|source| seen.insert(source.id()));
         if sources.is_empty() {
             return Ok(None);
@@ -167,7 +165,7 @@ impl Join {
         let anchors = sources.iter().rev().map(|source| graph.anchor(source, device)).collect::<Result<Vec<_>>>()?;
         let for_backward = graph.clone();
         let node = link(&Tensor::cat(&anchors, 0)?, device, move |anchors, _| {
-            for_backward.team.enter(|turn| for_backward.backward(turn))?;
+            for_backward.group.enter(|guard| for_backward.backward(guard))?;
             Ok(Some(anchors.zeros_like()?))
         })?;
         Ok(Some(Self { graph, node }))
@@ -175,8 +173,10 @@ impl Join {
 
     /// An output for the caller to fill, whose gradient goes to `pieces`.
     pub fn output(&self, shape: &Shape, dtype: DType, pieces: Vec<Piece>) -> Result<Tensor> {
-        let (graph, device) = (self.graph.clone(), self.node.device());
-        let pieces = Arc::new(Hidden { value: Some(pieces), primary: device.clone(), is_deep: graph.meetings.is_deep });
+        let graph = self.graph.clone();
+        let device = self.node.device();
+        let pieces =
+            Arc::new(DeepDrop { value: Some(pieces), primary: device.clone(), is_deep: graph.meetings.is_deep });
         node(&self.node, (shape, dtype, device), move |join, gradient| {
             let arrival = Arc::new(Arrival { pieces: pieces.clone(), gradient: gradient.clone() });
             graph.with_walk(|walk| walk.arrivals.push(Arc::downgrade(&arrival)));
@@ -192,23 +192,19 @@ impl Join {
 
 /// Collects one replica's gradients: the model's for the sum, and the others as they are.
 struct Collector {
-    summation: Option<Summation>,
+    reduction: Option<ReduceToPrimary>,
     /// Items from this one on are not the model's.
     first_input: usize,
     inputs: Vec<(usize, Tensor)>,
 }
 
 impl Sink for Collector {
-    fn put(&mut self, item: usize, gradient: &Tensor) -> Result<()> {
-        match (item.checked_sub(self.first_input), &mut self.summation) {
-            (None, Some(summation)) => summation.put(item, gradient)?,
-            (input, _) => self.inputs.extend(input.map(|input| (input, gradient.clone()))),
+    fn put(&mut self, item: usize, gradient: Option<&Tensor>) -> Result<()> {
+        match (item.checked_sub(self.first_input), &mut self.reduction) {
+            (None, Some(reduction)) => reduction.put(item, gradient)?,
+            (input, _) => self.inputs.extend(input.zip(gradient.cloned())),
         }
         Ok(())
-    }
-
-    fn is_awaited(&self) -> bool {
-        self.summation.as_ref().is_some_and(Summation::is_awaited)
     }
 }
 
@@ -230,7 +226,7 @@ impl Graph {
                 walk.results.remove(&source.id())
             });
             Ok(match gradient {
-                Some(total) => Some(total.settle()?.reshape(source.shape())?),
+                Some(total) => Some(total.wait()?.reshape(source.shape())?),
                 // candle panics at any other node that gets no gradient.
                 None if !source.is_variable() => Some(source.zeros_like()?),
                 None => None,
@@ -238,30 +234,32 @@ impl Graph {
         })
     }
 
-    fn backward(&self, turn: &Turn<'_>) -> Result<()> {
-        let (team, walk) = (turn.team, self.with_walk(std::mem::take));
+    fn backward(&self, guard: &GroupGuard<'_>) -> Result<()> {
+        let group = guard.group;
+        let walk = self.with_walk(std::mem::take);
         let meetings = self.meetings.value.as_deref().unwrap_or_default();
         let active: Arc<[usize]> = meetings.iter().map(|(rank, _)| *rank).collect();
         let mut jobs: Vec<_> =
             meetings.iter().map(|(rank, meetings)| (*rank, (Vec::new(), meetings.as_slice()))).collect();
-        let scattering = phase!(team, "scatter");
+        let scattering = phase!(group, "scatter");
         for arrival in walk.arrivals.iter().filter_map(Weak::upgrade) {
-            let _bound = bind(arrival.gradient.device());
+            let _context = bind(arrival.gradient.device());
             let send = |Piece { rank, root, share }: &Piece| {
                 let gradient = match share {
                     Share::Rows(axis, rows) => axis.cut(&arrival.gradient, rows)?,
                     Share::Times(factor) => arrival.gradient.affine(*factor, 0.0)?,
                     Share::LeftOut => return Ok(None),
                 };
-                Flight::start(&gradient, root.device(), turn.transport)
+                PendingCopy::start(&gradient, root.device(), guard.route)
                     .map(Some)
-                    .map_err(|error| team.blame(*rank, error))
+                    .map_err(|error| group.blame(*rank, error.into()))
             };
             // Each travels while the next is cut, and the primary's own comes last.
             let pieces = arrival.pieces.value.as_deref().unwrap_or_default().iter().rev();
-            let flights = pieces.clone().map(send).collect::<Result<Vec<_>>>()?;
-            for (Piece { rank, root, .. }, flight) in pieces.zip(flights) {
-                let gradient = flight.map(Flight::land).transpose().map_err(|error| team.blame(*rank, error))?;
+            let copies = pieces.clone().map(send).collect::<Result<Vec<_>>>()?;
+            for (Piece { rank, root, .. }, copy) in pieces.zip(copies) {
+                let gradient =
+                    copy.map(PendingCopy::wait).transpose().map_err(|error| group.blame(*rank, error.into()))?;
                 jobs[active.partition_point(|other| other < rank)].1.0.push((root.clone(), gradient));
             }
         }
@@ -269,25 +267,25 @@ impl Graph {
         if active[0] != 0 {
             jobs.insert(0, (0, (Vec::new(), &[])));
         }
-        let (terms, inputs): (Vec<_>, Vec<_>) = turn
-            .run(jobs, |seat, (seeds, meetings)| self.replica_backward(seat, &active, seeds, meetings))?
+        let (terms, inputs): (Vec<_>, Vec<_>) = guard
+            .run(jobs, |communicator, (seeds, meetings)| self.replica_backward(communicator, &active, seeds, meetings))?
             .into_iter()
             .unzip();
 
-        let _phase = phase!(team, "gather");
+        let _phase = phase!(group, "gather");
         let mut results = HashMap::new();
-        if let Some(model) = &self.parameters {
-            let totals = turn.run_wide(|| add_up(terms, model.sources.len()))?;
+        if let Some(model) = &self.model {
+            let totals = group.run_wide(|| add_up(terms, model.sources.len()))?;
             results.extend(model.sources.iter().zip(totals).filter_map(|(source, total)| Some((source.id(), total?))));
         }
         let mut inputs: Vec<InputGradient> = inputs.into_iter().flatten().collect();
         while let Some(input) = inputs.first().map(|(input, ..)| input.clone()) {
             let parts = inputs.extract_if(.., |(other, ..)| Arc::ptr_eq(other, &input));
             let parts: Vec<_> = parts.map(|(_, start, gradient)| (start, gradient)).collect();
-            let _bound = bind(input.source.device());
-            let mut gradient = flat(&input.assemble(&parts, turn.transport)?)?;
+            let _context = bind(input.source.device());
+            let mut gradient = flat(&input.assemble(&parts, guard.route)?)?;
             if let Some(earlier) = results.remove(&input.source.id()) {
-                gradient = (earlier.settle()? + gradient)?;
+                gradient = (earlier.wait()? + gradient)?;
             }
             results.insert(input.source.id(), Total::of(gradient));
         }
@@ -297,17 +295,18 @@ impl Graph {
 
     fn replica_backward(
         &self,
-        seat: &Seat,
+        communicator: &Communicator,
         active: &Arc<[usize]>,
         seeds: Vec<(Tensor, Option<Tensor>)>,
         meetings: &[Tensor],
     ) -> Result<(Totals, Vec<InputGradient>)> {
-        let (team, model) = (&self.team, self.parameters.as_deref());
-        let running = phase!(team, "backward", seat.rank);
+        let group = &self.group;
+        let model = self.model.as_deref();
+        let running = phase!(group, "backward", communicator.rank);
         let first_input = model.map_or(0, |model| model.sources.len());
         let mut origins = Vec::new();
-        let pass = Pass::new(&seat.among(active.clone()), seeds, meetings, |variable| {
-            if let Some(leaf) = model.and_then(|model| model.leaves[seat.rank].get(&variable.id())) {
+        let pass = Pass::new(&communicator.among(active.clone()), seeds, meetings, |variable| {
+            if let Some(leaf) = model.and_then(|model| model.by_rank[communicator.rank].get(&variable.id())) {
                 return Ok(*leaf);
             }
             match self.origins.get(&variable.id()) {
@@ -319,11 +318,12 @@ impl Graph {
         })?;
         let mut schedule = pass.schedule.clone();
         schedule.items.retain(|&item| item < first_input);
-        let summation = model.map(|model| Summation::begin(seat, &model.buckets, &schedule)).transpose()?;
-        let collector = pass.run(Collector { summation, first_input, inputs: Vec::new() })?;
+        let reduction =
+            model.map(|model| ReduceToPrimary::begin(communicator, &model.buckets, &schedule)).transpose()?;
+        let collector = pass.run(Collector { reduction, first_input, inputs: Vec::new() })?;
         drop(running);
-        let _phase = phase!(team, "reduce", seat.rank);
-        let terms = collector.summation.map(Summation::finish).transpose()?;
+        let _phase = phase!(group, "reduce", communicator.rank);
+        let terms = collector.reduction.map(ReduceToPrimary::finish).transpose()?;
         let inputs = collector
             .inputs
             .into_iter()

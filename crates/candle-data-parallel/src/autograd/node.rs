@@ -2,8 +2,8 @@
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, DType, Device, Layout, Shape, Storage, Tensor};
 use parking_lot::Mutex;
+use runtime::storage;
 
-use crate::comm::storage;
 use crate::error::{Result, invalid};
 
 struct Node<F> {

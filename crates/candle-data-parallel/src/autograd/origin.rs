@@ -8,9 +8,9 @@ use std::sync::{Arc, LazyLock};
 
 use candle_core::{Tensor, TensorId};
 use parking_lot::Mutex;
+use runtime::{Route, bind, transfer};
 
 use crate::axis::Axis;
-use crate::comm::{Transport, bind, transfer};
 use crate::error::Result;
 
 /// A tensor of the caller's graph that was handed to replicas: in rows, or whole.
@@ -28,7 +28,7 @@ pub(crate) enum Origin {
     /// A replica's buffer, whose gradient nobody wants.
     Buffer,
     /// A variable of replicas that have been dropped.
-    Gone,
+    Dropped,
 }
 
 static ORIGINS: LazyLock<Mutex<HashMap<TensorId, Origin>>> = LazyLock::new(Mutex::default);
@@ -62,7 +62,7 @@ impl Drop for Registration {
             Some(origin) => origins.insert(self.id, origin),
             None => origins.remove(&self.id),
         };
-        // The old entry may hold a graph, whose ports have entries of their own.
+        // The old entry may hold a graph, whose hooks have entries of their own.
         drop(origins);
         drop(old);
     }
@@ -70,18 +70,18 @@ impl Drop for Registration {
 
 impl Input {
     /// The gradient of the source from those of its parts, given by their first rows.
-    pub(super) fn assemble(&self, parts: &[(usize, Tensor)], transport: Transport) -> Result<Tensor> {
+    pub(super) fn assemble(&self, parts: &[(usize, Tensor)], route: Route) -> Result<Tensor> {
         let device = self.source.device();
-        let _bound = bind(device);
+        let _context = bind(device);
         let mut sums: BTreeMap<usize, Tensor> = BTreeMap::new();
         for (start, part) in parts {
-            let part = transfer(part, device, transport)?;
+            let part = transfer(part, device, route)?;
             let sum = sums.get(start).map_or(Ok(part.clone()), |earlier| earlier + part)?;
             sums.insert(*start, sum);
         }
         let Some(axis) = self.axis else { return Ok(sums.remove(&0).map_or_else(|| self.source.zeros_like(), Ok)?) };
         let whole = self.source.zeros_like()?;
-        axis.paste(&whole, sums.iter().map(|(start, part)| (*start, part)), transport)?;
+        axis.paste(&whole, sums.iter().map(|(start, part)| (*start, part)), route)?;
         Ok(whole)
     }
 }

@@ -4,15 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use candle_core::{DType, Device, Tensor};
+use runtime::{Link, Route, Stream, bind, copy_into, empty, transfer};
 
 use super::median_time;
-use crate::comm::{
-    self, Arrived, Buckets, Carriage, Exchange, Lane, Link, Schedule, Transport, bind, copy_into, empty, transfer,
-};
-use crate::devices;
+use crate::collective::{self, Arrived, Buckets, Reducer, Schedule, Total, Wire, add_up};
 use crate::error::{Result, invalid};
+use crate::group::{Communicator, DeviceGroup};
 use crate::sampler::mix;
-use crate::team::Team;
+use crate::{Transport, devices};
 
 /// Several pieces of a copy through the host, and a ragged last one.
 const PATTERN_WORDS: usize = (5 << 18) + 3;
@@ -39,14 +38,16 @@ pub fn test_links(devices: &[Device]) -> Result<Vec<LinkTest>> {
     let devices = devices::assign(devices.iter().cloned())?;
     let pairs = (0..devices.len()).flat_map(|from| (0..devices.len()).map(move |to| (from, to)));
     let test = |(from, to): (usize, usize)| {
-        let (ends, transport) = ([devices[from].clone(), devices[to].clone()], Transport::Auto);
-        let _bound = bind(&devices[0]);
+        let ends = [devices[from].clone(), devices[to].clone()];
+        let _context = bind(&devices[0]);
         let pattern: Vec<u32> = (0..PATTERN_WORDS).map(|word| mix((word + from * 64 + to) as u64) as u32).collect();
-        let sent = transfer(&Tensor::new(pattern.as_slice(), &Device::Cpu)?, &ends[0], transport)?;
-        let arrived = transfer(&transfer(&sent, &ends[1], transport)?, &Device::Cpu, transport)?.to_vec1::<u32>()?;
-        let (source, target) = (empty(TIMED_BYTES, DType::U8, &ends[0])?, empty(TIMED_BYTES, DType::U8, &ends[1])?);
-        let time = median_time(&ends, || copy_into(&target, &source, transport))?;
-        let link = comm::link(&ends[0], &ends[1])?;
+        let sent = transfer(&Tensor::new(pattern.as_slice(), &Device::Cpu)?, &ends[0], Route::Direct)?;
+        let arrived =
+            transfer(&transfer(&sent, &ends[1], Route::Direct)?, &Device::Cpu, Route::Direct)?.to_vec1::<u32>()?;
+        let source = empty(TIMED_BYTES, DType::U8, &ends[0])?;
+        let target = empty(TIMED_BYTES, DType::U8, &ends[1])?;
+        let time = median_time(&ends, || Ok(copy_into(&target, &source, Route::Direct)?))?;
+        let link = runtime::link(&ends[0], &ends[1])?;
         Ok(LinkTest {
             from,
             to,
@@ -70,36 +71,40 @@ pub struct CollectiveTimes {
 
 /// Times the collectives on `bytes` of `f32`, among at least two devices.
 pub fn time_collectives(devices: &[Device], transport: Transport, bytes: usize) -> Result<CollectiveTimes> {
-    let (team, len) = (Team::new(devices::assign(devices.iter().cloned())?), bytes / size_of::<f32>());
-    if team.devices.len() < 2 || len == 0 {
+    let group = DeviceGroup::new(devices::assign(devices.iter().cloned())?);
+    let len = bytes / size_of::<f32>();
+    if group.devices.len() < 2 || len == 0 {
         invalid!("a collective needs at least two `devices` and four `bytes`");
     }
-    team.set_transport(transport)?;
-    let carriage = Carriage::padded(&team.devices, team.transport(), None);
+    group.set_transport(transport)?;
+    let wire = Wire { collective: collective::open(&group.devices, group.transport()), dtype: None, is_padded: true };
     let buckets = Arc::new(Buckets::new(&[(DType::F32, len)], false));
-    let values = team.enter(|turn| turn.run_all(|seat| Ok(Tensor::zeros(len, DType::F32, &seat.device)?)))?;
+    let values =
+        group.enter(|guard| guard.run_all(|communicator| Ok(Tensor::zeros(len, DType::F32, &communicator.device)?)))?;
     let receivers: Vec<_> = values.iter().map(|values| vec![values.clone()]).enumerate().skip(1).collect();
-    let broadcast = median_time(&team.devices, || team.enter(|turn| turn.broadcast(&values[..1], receivers.clone())))?;
+    let broadcast = median_time(&group.devices, || {
+        group.enter(|guard| collective::broadcast(guard, &values[..1], receivers.clone()))
+    })?;
     // CPU replicas add in the primary's memory, where all of them see the sum.
     let add_in_place =
-        || comm::add_up(values.iter().map(|values| vec![Some(comm::Total::of(values.clone()))]).collect(), 1).map(drop);
-    let exchange = |seat: &comm::Seat| {
-        let plan = buckets.agree(seat, &Schedule { items: vec![0], meetings: None })?;
-        let mut exchange = Exchange::new(seat.clone(), buckets.clone(), plan, &[0], carriage.clone())?;
-        exchange.put(0, &values[seat.rank])?;
-        while let Some(Arrived { bucket, parts: terms, lane }) = exchange.next(|_| false)? {
+        || add_up(values.iter().map(|values| vec![Some(Total::of(values.clone()))]).collect(), 1).map(drop);
+    let by_buckets = |communicator: &Communicator| {
+        let plan = buckets.agree(communicator, &Schedule { items: vec![0], meetings: None })?;
+        let mut reducer = Reducer::new(communicator.clone(), buckets.clone(), plan, &[0], wire.clone())?;
+        reducer.put(0, Some(&values[communicator.rank]))?;
+        while let Some(Arrived { bucket, terms, stream }) = reducer.next(|_| false)? {
             if terms.len() > 1 {
-                lane.sum(&terms[seat.rank], &terms, 1.0, None)?;
+                stream.sum(&terms[communicator.rank], &terms, 1.0, None)?;
             }
-            exchange.all_gather(bucket, &lane, true)?;
+            reducer.all_gather(bucket, &stream, true)?;
         }
-        let main = Lane::main(&seat.device)?;
-        exchange.finish()?.iter().try_for_each(|event| main.wait(event))
+        let main = Stream::main(&communicator.device)?;
+        Ok(reducer.finish()?.iter().try_for_each(|event| main.wait(event))?)
     };
-    let all_reduce = median_time(&team.devices, || {
-        team.enter(
-            |turn| if team.primary().is_cpu() { turn.run_wide(add_in_place) } else { turn.run_all(exchange).map(drop) },
-        )
+    let all_reduce = median_time(&group.devices, || {
+        group.enter(|guard| {
+            if group.primary().is_cpu() { group.run_wide(add_in_place) } else { guard.run_all(by_buckets).map(drop) }
+        })
     })?;
     Ok(CollectiveTimes { broadcast, all_reduce })
 }

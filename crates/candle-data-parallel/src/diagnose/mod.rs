@@ -18,9 +18,8 @@ use candle_core::Device;
 
 pub use self::links::{CollectiveTimes, LinkTest, test_links, time_collectives};
 pub use self::training::{Scaling, ScalingRow, TrainingCheck, check_training, measure_scaling};
-use crate::comm::{self, Transport};
-use crate::devices;
 use crate::error::Result;
+use crate::{Transport, devices};
 
 /// A GPU and its memory.
 #[derive(Clone, Debug)]
@@ -36,7 +35,11 @@ pub struct GpuInfo {
 
 /// What the driver says of a device; `None` for the CPU.
 pub fn describe(device: &Device) -> Result<Option<GpuInfo>> {
-    Ok(comm::describe(device)?.map(|(product, free_bytes, total_bytes)| GpuInfo { product, free_bytes, total_bytes }))
+    Ok(runtime::describe(device)?.map(|(product, free_bytes, total_bytes)| GpuInfo {
+        product,
+        free_bytes,
+        total_bytes,
+    }))
 }
 
 /// The transport that a wrapper on these devices uses by default, and why.
@@ -48,7 +51,9 @@ pub fn choose_transport(devices: &[Device]) -> Result<(Transport, String)> {
 fn median_time(devices: &[Device], mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
     let mut timed = || {
         let start = Instant::now();
-        work().and_then(|()| comm::synchronize(devices)).map(|()| start.elapsed())
+        work()?;
+        runtime::synchronize(devices)?;
+        Ok::<_, crate::Error>(start.elapsed())
     };
     timed()?;
     let mut times = [timed()?, timed()?, timed()?];

@@ -34,7 +34,8 @@ fn loss(layers: &[Linear], x: &Tensor) -> candle_core::Result<Tensor> {
 
 /// The largest difference over the largest value; infinite if either has a NaN.
 fn relative_error<'a>(pairs: impl Iterator<Item = (Option<&'a Tensor>, Option<&'a Tensor>)>) -> Result<f64> {
-    let (mut gap, mut size) = (0f32, 0f32);
+    let mut gap = 0f32;
+    let mut size = 0f32;
     for pair in pairs {
         let (Some(found), Some(expected)) = pair else { return Ok(f64::INFINITY) };
         for (found, expected) in
@@ -62,19 +63,21 @@ pub struct TrainingCheck {
 /// Trains a small network on an uneven batch, with `call` and with the trainer.
 pub fn check_training(devices: &[Device]) -> Result<TrainingCheck> {
     let devices = devices::assign(devices.iter().cloned())?;
-    let _bound = crate::comm::bind(&devices[0]);
+    let _context = runtime::bind(&devices[0]);
     let x = noise(9, (3 * devices.len() + 1, 24), 1.0, &devices[0])?;
-    let ((alone, expected), (model, found)) = (network(24, &devices[0])?, network(24, &devices[0])?);
+    let (alone, expected) = network(24, &devices[0])?;
+    let (model, found) = network(24, &devices[0])?;
     let dp = DataParallel::new(model, devices, 0)?;
 
-    let (wanted, got) = (loss(&alone, &x)?.backward()?, dp.call(&x, |m, x| Ok(Mean(loss(m, &x)?)))?.backward()?);
+    let wanted = loss(&alone, &x)?.backward()?;
+    let got = dp.call(&x, |m, x| Ok(Mean(loss(m, &x)?)))?.backward()?;
     let gradient_error =
         relative_error(found.iter().zip(&expected).map(|(found, expected)| (got.get(found), wanted.get(expected))))?;
 
     // A large `eps` keeps Adam from turning the rounding of a tiny gradient into a full step.
     let params = ParamsAdamW { lr: 0.05, eps: 1e-3, ..Default::default() };
-    let (mut optimizer, mut trainer) =
-        (AdamW::new(expected.clone(), params.clone())?, dp.trainer().adamw(params).build()?);
+    let mut optimizer = AdamW::new(expected.clone(), params.clone())?;
+    let mut trainer = dp.trainer().adamw(params).build()?;
     for _ in 0..3 {
         optimizer.backward_step(&loss(&alone, &x)?)?;
         trainer.step(&x, |m, x| loss(m, &x))?;
@@ -117,16 +120,15 @@ pub struct ScalingRow {
 /// Times the trainer, on a network that is sized to suit the primary's speed.
 pub fn measure_scaling(devices: &[Device]) -> Result<Scaling> {
     let devices = devices::assign(devices.iter().cloned())?;
-    let _bound = crate::comm::bind(&devices[0]);
+    let _context = runtime::bind(&devices[0]);
     let time = |width: usize, count: usize| {
         let dp = DataParallel::new(network(width, &devices[0])?.0, devices[..count].to_vec(), 0)?;
-        let (mut trainer, x) = (
-            dp.trainer().adamw(ParamsAdamW::default()).build()?,
-            noise(9, (count * width / 2, width), 1.0, &Device::Cpu)?,
-        );
+        let mut trainer = dp.trainer().adamw(ParamsAdamW::default()).build()?;
+        let x = noise(9, (count * width / 2, width), 1.0, &Device::Cpu)?;
         median_time(dp.devices(), || trainer.step(&x, |m, x| loss(m, &x)).map(drop))
     };
-    let (mut width, mut one) = (32, time(32, 1)?);
+    let mut width = 32;
+    let mut one = time(32, 1)?;
     while one < LONG_ENOUGH && width < 4096 {
         width *= 2;
         one = time(width, 1)?;

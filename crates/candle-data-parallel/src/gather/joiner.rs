@@ -3,16 +3,17 @@
 use std::borrow::Cow;
 
 use candle_core::{Device, Shape, Tensor};
+use runtime::kernel::arithmetic_dtype;
+use runtime::{Route, copy_into, empty, transfer};
 
 use super::Gather;
 use crate::Sharded;
 use crate::autograd::{Join, Piece, Share};
 use crate::axis::Axis;
-use crate::comm::kernels::arithmetic_dtype;
-use crate::comm::{Transport, copy_into, empty, transfer};
 use crate::error::{Error, Result, invalid};
+use crate::group::DeviceGroup;
+use crate::mode::Mode;
 use crate::scatter::Batch;
-use crate::split::Split;
 use crate::tree::Path;
 
 /// How the wrappers around a leaf say to join it.
@@ -39,29 +40,43 @@ pub(crate) enum Joined {
     Kept(Sharded),
 }
 
+/// The leaves of an output, each with its path.
+pub(crate) type Leaves = Vec<(String, Joined)>;
+
 /// Joins the leaves of a [`Gather`].
 pub struct Joiner<'a> {
     path: Path,
     style: Style,
     device: &'a Device,
-    batch: Option<(&'a Split, Batch)>,
+    batch: Option<&'a Batch>,
     gradients: Gradients,
-    transport: Transport,
-    pub(crate) checks_rows: bool,
-    /// If set, collects each joined leaf with its path.
-    pub(crate) record: Option<Vec<(String, Joined)>>,
+    route: Route,
+    mode: Mode,
+    /// In a trial, the leaves joined so far.
+    pub(super) record: Option<Leaves>,
 }
 
 impl<'a> Joiner<'a> {
     pub(crate) fn new(
+        group: &DeviceGroup,
         device: &'a Device,
         dim: usize,
-        batch: Option<(&'a Split, Batch)>,
+        batch: Option<&'a Batch>,
         gradients: Gradients,
-        transport: Transport,
+        mode: Mode,
     ) -> Self {
-        let (path, style) = (Path::new("output"), Style::Rows(Axis::Dim(dim)));
-        Self { path, style, device, batch, gradients, transport, checks_rows: true, record: None }
+        let style = Style::Rows(Axis::Dim(dim));
+        let route = group.transport().route();
+        Self {
+            path: Path::new("output"),
+            style,
+            device,
+            batch,
+            gradients,
+            route,
+            mode,
+            record: mode.is_trial().then(Vec::new),
+        }
     }
 
     /// Joins one part of an output, given once for each replica. Errors call it `name`.
@@ -84,11 +99,11 @@ impl<'a> Joiner<'a> {
     }
 
     pub(super) fn rank_of(&self, piece: usize) -> usize {
-        self.batch.map_or(piece, |(split, _)| split.0[piece].rank)
+        self.batch.map_or(piece, |batch| batch.split.0[piece].rank)
     }
 
     pub(super) fn rows(&self) -> Option<Vec<usize>> {
-        self.batch.map(|(split, _)| split.sizes())
+        self.batch.map(|batch| batch.split.sizes())
     }
 
     /// The value that every replica gave for `what`.
@@ -142,10 +157,12 @@ impl<'a> Joiner<'a> {
     }
 
     fn check_rows(&self, axis: Axis, pieces: &[Tensor]) -> Result<()> {
-        let Some((split, batch)) = self.batch.filter(|_| self.checks_rows) else { return Ok(()) };
+        let Some(Batch { split, is_batch_major, .. }) = self.batch.filter(|_| self.mode != Mode::Reference) else {
+            return Ok(());
+        };
         let len = |piece: &Tensor| piece.dims().get(axis.dim()).copied();
         let multiple = match axis {
-            Axis::Dim(0) if batch.is_batch_major => (len(&pieces[0]).unwrap_or(0) / split.0[0].rows.len()).max(1),
+            Axis::Dim(0) if *is_batch_major => (len(&pieces[0]).unwrap_or(0) / split.0[0].rows.len()).max(1),
             _ => axis.stride(),
         };
         let Some((piece, part)) =
@@ -153,7 +170,8 @@ impl<'a> Joiner<'a> {
         else {
             return Ok(());
         };
-        let (shape, rows) = (piece.dims(), part.rows.len());
+        let shape = piece.dims();
+        let rows = part.rows.len();
         let mut fits = Vec::new();
         for (dim, _) in shape.iter().enumerate().filter(|(_, len)| **len == rows) {
             fits.push(format!("`Along({dim}, t)` if dimension {dim} holds the rows"));
@@ -191,7 +209,7 @@ impl<'a> Joiner<'a> {
         });
         match (&self.gradients, tracked.collect::<Vec<_>>()) {
             (Gradients::Through(join), tracked) if !tracked.is_empty() => join.output(&shape, dtype, tracked),
-            _ => empty(shape, dtype, self.device),
+            _ => Ok(empty(shape, dtype, self.device)?),
         }
     }
 
@@ -202,14 +220,15 @@ impl<'a> Joiner<'a> {
             Gradients::Through(_) if piece.track_op() => {
                 let output =
                     self.output(piece.shape().clone(), index, std::slice::from_ref(piece), vec![Share::Times(1.0)])?;
-                copy_into(&output, piece, self.transport).map(|()| output)
+                copy_into(&output, piece, self.route)?;
+                Ok(output)
             }
-            _ => transfer(piece, self.device, self.transport),
+            _ => Ok(transfer(piece, self.device, self.route)?),
         }
     }
 
     fn concatenate(&self, axis: Axis, pieces: Vec<Tensor>) -> Result<Tensor> {
-        if pieces.len() == 1 && !self.checks_rows {
+        if pieces.len() == 1 && self.mode == Mode::Reference {
             return self.alone(0, &pieces[0]);
         }
         let has_axis = |piece: &Tensor| {
@@ -253,7 +272,7 @@ impl<'a> Joiner<'a> {
             .map(|place| if place.is_empty() { Share::LeftOut } else { Share::Rows(axis, place.clone()) })
             .collect();
         let output = self.output(axis.shape_with(&pieces[0], rows).into(), 0, &pieces, shares)?;
-        axis.paste(&output, places.iter().map(|place| place.start).zip(&pieces), self.transport)?;
+        axis.paste(&output, places.iter().map(|place| place.start).zip(&pieces), self.route)?;
         Ok(output)
     }
 
@@ -267,21 +286,21 @@ impl<'a> Joiner<'a> {
         let wide = if dtype.is_float() { arithmetic_dtype(dtype) } else { dtype };
         let mut total: Option<Tensor> = None;
         for (piece, &factor) in pieces.iter().zip(factors).filter(|(_, factor)| **factor != 0.0) {
-            let term = transfer(piece, self.device, self.transport)?.to_dtype(wide)?;
+            let term = transfer(piece, self.device, self.route)?.to_dtype(wide)?;
             let term = if factor == 1.0 { term } else { term.affine(factor, 0.0)? };
             total = Some(total.map_or(Ok(term.clone()), |total| total + term)?);
         }
         let shares =
             factors.iter().map(|&factor| if factor == 0.0 { Share::LeftOut } else { Share::Times(factor) }).collect();
         let output = self.output(shape.into(), 0, &pieces, shares)?;
-        total.iter().try_for_each(|total| copy_into(&output, &total.to_dtype(dtype)?, self.transport))?;
+        total.iter().try_for_each(|total| copy_into(&output, &total.to_dtype(dtype)?, self.route))?;
         Ok(output)
     }
 
     pub(super) fn keep(&mut self, pieces: Vec<Tensor>) -> Result<Sharded> {
-        let split = self.batch.map(|(split, _)| split.clone());
+        let split = self.batch.map(|batch| batch.split.clone());
         let pieces = pieces.iter().map(Tensor::detach).collect();
-        let kept = Sharded { pieces, split, primary: self.device.clone(), transport: self.transport };
+        let kept = Sharded { pieces, split, primary: self.device.clone(), route: self.route };
         if let Some(record) = &mut self.record {
             record.push((self.path.to_string(), Joined::Kept(kept.clone())));
         }

@@ -7,15 +7,23 @@ mod wrappers;
 use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
+use runtime::{MAX_DEVICES, bind};
 
 pub use self::joiner::Joiner;
-pub(crate) use self::joiner::{Gradients, Joined};
+pub(crate) use self::joiner::{Gradients, Joined, Leaves};
 pub use self::wrappers::{Concat, Each, Keep, Mean, Sum, Weighted};
-use crate::autograd::{Connection, Join, Reach};
-use crate::comm::{Transport, bind};
-use crate::devices::MAX_DEVICES;
+use crate::autograd::{Join, ModelLeaves, Reach, ReplicaGraph};
 use crate::error::{Result, contain, invalid};
-use crate::team::{Team, with_deep_stack};
+use crate::group::{DeviceGroup, phase, with_deep_stack, with_deep_stack_if};
+use crate::mode::Mode;
+use crate::parallel_apply::Applied;
+use crate::replicate::{Buffers, Parameters, Role};
+use crate::scatter::Batch;
+
+/// From this many weights on, the join's extra pass over the gradients is worth avoiding.
+const DIRECT_FROM_ELEMENTS: usize = 1 << 18;
+/// A larger graph could overflow the caller's stack.
+const DIRECT_UP_TO_NODES: usize = 5000;
 
 /// An output of a parallel closure: a tree of tensors that can be joined.
 ///
@@ -63,7 +71,7 @@ pub(crate) fn detach(output: &mut impl Gather) {
     output.visit(&mut |tensor| *tensor = tensor.detach());
 }
 
-pub(crate) fn tensors_of(output: &mut impl Gather) -> Vec<Tensor> {
+fn tensors_of(output: &mut impl Gather) -> Vec<Tensor> {
     let mut tensors = Vec::new();
     output.visit(&mut |tensor| tensors.push(tensor.clone()));
     tensors
@@ -73,25 +81,97 @@ pub(crate) fn tensors_of(output: &mut impl Gather) -> Vec<Tensor> {
 /// runs on all replicas at once, and reaches the model's variables and the scattered inputs.
 ///
 /// It does not know the rows, so it does not check them, and [`Mean`] is an error here.
-pub fn gather<O: Gather>(mut outputs: Vec<O>, device: &Device, dim: usize) -> Result<O::Output> {
+pub fn gather<O: Gather>(outputs: Vec<O>, device: &Device, dim: usize) -> Result<O::Output> {
     if outputs.is_empty() || outputs.len() > MAX_DEVICES {
         invalid!("`outputs` has {} entries: pass one for each replica, from 1 to {MAX_DEVICES}", outputs.len());
     }
-    let _bound = bind(device);
+    let _context = bind(device);
     let work = || {
-        let (mut devices, mut replicas) = (Vec::new(), Vec::new());
-        for (rank, output) in outputs.iter_mut().enumerate() {
-            let tensors = tensors_of(output);
+        let mut homes = Vec::new();
+        let mut applied = Vec::new();
+        for mut output in outputs {
+            let tensors = tensors_of(&mut output);
             let home = tensors.iter().map(Tensor::device).max_by_key(|device| device.is_cuda()).unwrap_or(device);
-            let _bound = bind(home);
-            replicas.push(Connection { rank, reach: Reach::of(&tensors, home)?, meetings: Vec::new() });
-            devices.push(home.clone());
+            let _context = bind(home);
+            let output = Traced::new(output, home, Mode::Train)?;
+            applied.push(Applied { output, meetings: Vec::new(), buffers: Buffers::default() });
+            homes.push(home.clone());
         }
-        let join = Join::new(&Arc::new(Team::new(devices)), device, None, replicas)?;
-        O::join(
-            outputs,
-            &mut Joiner::new(device, dim, None, join.map_or(Gradients::None, Gradients::Through), Transport::Auto),
-        )
+        gather_on(&Arc::new(DeviceGroup::new(homes)), applied, device, dim, None, Mode::Train)
     };
-    with_deep_stack(|| contain(work))
+    Ok(with_deep_stack(|| contain(work))?.0)
+}
+
+/// A replica's output, and what it was computed from.
+pub(crate) struct Traced<O>(O, Reach);
+
+impl<O: Gather> Traced<O> {
+    /// It walks the output's graph, so the replicas do this in parallel, on their own deep stacks.
+    pub fn new(mut output: O, device: &Device, mode: Mode) -> Result<Self> {
+        if !mode.tracks_gradients() {
+            detach(&mut output);
+        }
+        Reach::of(&tensors_of(&mut output), device).map(|reach| Self(output, reach))
+    }
+}
+
+/// What a wrapper knows about the outputs of its call, and the public [`gather`] does not.
+#[derive(Clone, Copy)]
+pub(crate) struct Provenance<'a> {
+    pub batch: &'a Batch,
+    pub parameters: &'a Parameters,
+    pub leaves: &'a Arc<ModelLeaves>,
+}
+
+/// Joins the outputs on `device`, and merges the replicas' buffers into the model's. A trial leaves the buffers
+/// alone, and gives the output's leaves too.
+pub(crate) fn gather_on<O: Gather>(
+    group: &Arc<DeviceGroup>,
+    applied: Vec<Applied<Traced<O>>>,
+    device: &Device,
+    dim: usize,
+    provenance: Option<Provenance<'_>>,
+    mode: Mode,
+) -> Result<(O::Output, Leaves)> {
+    let _phase = phase!(group, "gather");
+    let batch = provenance.map(|provenance| provenance.batch);
+    let mut outputs = Vec::new();
+    let mut graphs = Vec::new();
+    let mut all_buffers = Vec::new();
+    for (index, Applied { output: Traced(output, reach), meetings, buffers }) in applied.into_iter().enumerate() {
+        graphs.push(ReplicaGraph { rank: batch.map_or(index, |batch| batch.split.0[index].rank), reach, meetings });
+        outputs.push(output);
+        all_buffers.push(buffers);
+    }
+    with_deep_stack_if(graphs.iter().any(ReplicaGraph::is_deep), || {
+        let mut joiner = Joiner::new(group, device, dim, batch, connect(group, device, provenance, graphs)?, mode);
+        let output = O::join(outputs, &mut joiner)?;
+        if let Some(provenance) = provenance.filter(|_| !mode.is_trial()) {
+            Buffers::merge(provenance.parameters, all_buffers.iter(), group.transport().route())?.apply()?;
+        }
+        Ok((output, joiner.record.unwrap_or_default()))
+    })
+}
+
+fn connect(
+    group: &Arc<DeviceGroup>,
+    device: &Device,
+    provenance: Option<Provenance<'_>>,
+    graphs: Vec<ReplicaGraph>,
+) -> Result<Gradients> {
+    if graphs.iter().all(|graph| graph.reach.variables.is_empty()) {
+        return Ok(Gradients::None);
+    }
+    // On a single device the graph starts at the model's own variables, so it needs no hiding.
+    if let (Some(Provenance { parameters, leaves, .. }), 1) = (provenance, group.devices.len()) {
+        let reach = &graphs[0].reach;
+        let elements: usize =
+            parameters.with_role(Role::Variable).map(|(_, variable)| variable.source.elem_count()).sum();
+        let is_own = reach.variables.iter().all(|variable| leaves.by_rank[0].contains_key(&variable.id()));
+        if is_own && elements >= DIRECT_FROM_ELEMENTS && reach.nodes <= DIRECT_UP_TO_NODES {
+            return Ok(Gradients::Direct);
+        }
+    }
+    let join = Join::new(group, device, provenance.map(|provenance| provenance.leaves), graphs)?;
+    Ok(join.map_or(Gradients::None, Gradients::Through))
 }

@@ -89,7 +89,8 @@ fn by_rows(joiner: &Joiner<'_>) -> Result<Style> {
 fn by_weights(joiner: &Joiner<'_>, weights: Vec<f64>) -> Result<Style> {
     let path = joiner.path();
     if let Some(index) = weights.iter().position(|weight| !weight.is_finite() || *weight < 0.0) {
-        let (weight, rank) = (weights[index], joiner.rank_of(index));
+        let weight = weights[index];
+        let rank = joiner.rank_of(index);
         invalid!("`{path}` is `Weighted` by {weight} on replica {rank}: a weight must be finite and not negative");
     }
     if weights.iter().all(|weight| *weight == 0.0) {

@@ -8,10 +8,10 @@ use candle_core::{DType, Device, Module, Shape, Tensor, Var};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use parking_lot::Mutex;
+use runtime::{Route, copy_into};
 
 use super::{Replicate, Replicator};
 use crate::autograd::node;
-use crate::comm::{Transport, copy_into};
 use crate::error::{Result, contain, invalid};
 
 type Build<T> = dyn Fn(VarBuilder<'static>) -> candle_core::Result<T> + Send + Sync;
@@ -202,7 +202,9 @@ impl<T: Send + Sync + 'static> Built<T> {
         vb: VarBuilder<'static>,
         build: impl Fn(VarBuilder<'static>) -> candle_core::Result<T> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let (prefix, dtype, device) = (vb.prefix(), vb.dtype(), vb.device().clone());
+        let prefix = vb.prefix();
+        let dtype = vb.dtype();
+        let device = vb.device().clone();
         let record = Arc::new(Mutex::new(Some(Record::default())));
         let model = run(&build, Recorder { source: vb.root(), record: record.clone() }, &prefix, dtype, &device)?;
         let record = record.lock().take().unwrap_or_default();
@@ -228,7 +230,8 @@ impl<T: Send + Sync + 'static> Built<T> {
                 let _lives_with_the_stand_in = &token;
                 Ok(None)
             })?;
-            copy_into(&stand_in, tensor, Transport::Auto).map(|()| stand_in)
+            copy_into(&stand_in, tensor, Route::Direct)?;
+            Ok(stand_in)
         })?;
         let model = run(&*self.build, Playback(stand_ins), &self.prefix, self.dtype, &self.device)?;
         Ok((model, held.iter().map(|token| token.as_ref().is_some_and(|token| token.strong_count() == 0)).collect()))
@@ -247,7 +250,8 @@ impl<T: Send + Sync + 'static> Replicate for Built<T> {
         let record = self.record.with_tensors(|index, Request { name, tensor, .. }| {
             to.leaf(tensor, Some(name), is_buffer(name), needs_var.get(index) == Some(&true))
         })?;
-        let (dtype, device) = (to.compute_dtype().unwrap_or(self.dtype), to.device().clone());
+        let dtype = to.compute_dtype().unwrap_or(self.dtype);
+        let device = to.device().clone();
         let model =
             probed.map_or_else(|| run(&*self.build, Playback(record.clone()), &self.prefix, dtype, &device), Ok)?;
         Ok(Self { model, build: self.build.clone(), record, prefix: self.prefix.clone(), dtype, device })

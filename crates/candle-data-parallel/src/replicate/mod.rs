@@ -3,23 +3,30 @@
 mod buffers;
 mod built;
 mod containers;
+mod fingerprint;
+mod lasting;
 mod layers;
+mod parameters;
 mod replicator;
-mod slots;
 mod weights;
 
+use std::collections::HashMap;
 use std::ops::Deref;
+use std::sync::Arc;
 
-use candle_core::Device;
+use candle_core::{Device, TensorId};
 
-pub(crate) use self::buffers::Buffers;
+pub(crate) use self::buffers::{Buffers, Merge};
 pub use self::built::Built;
+use self::fingerprint::Fingerprint;
+pub use self::lasting::Hold;
+pub(crate) use self::lasting::{Instance, LastingReplicas, Replication};
+pub(crate) use self::parameters::{Parameters, Role};
 pub use self::replicator::Replicator;
-pub(crate) use self::slots::{Role, Slots};
 pub(crate) use self::weights::{Freshness, Recipe, Weights};
 use crate::devices;
 use crate::error::Result;
-use crate::team::Team;
+use crate::group::{DeviceGroup, GroupGuard};
 
 /// A model that can be rebuilt around other tensors.
 ///
@@ -66,9 +73,9 @@ pub trait Replicate: Send + Sync + Sized + 'static {
 /// One model for each device, from [`replicate`]. It derefs to a slice.
 pub struct Replicas<M> {
     models: Vec<M>,
-    pub(crate) slots: Slots,
-    pub(crate) weights: Vec<Weights>,
-    pub(crate) team: Team,
+    pub(crate) parameters: Parameters,
+    pub(crate) weights: Vec<Arc<Weights>>,
+    pub(crate) group: DeviceGroup,
 }
 
 impl<M> Deref for Replicas<M> {
@@ -81,22 +88,36 @@ impl<M> Deref for Replicas<M> {
 
 impl<M> std::fmt::Debug for Replicas<M> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Replicas").field("devices", &self.team.devices).finish_non_exhaustive()
+        f.debug_struct("Replicas").field("devices", &self.group.devices).finish_non_exhaustive()
     }
 }
 
 /// Copies `model`, with its weights as they are now, to each device. Gradients from the replicas
 /// reach the model's variables through [`gather`](crate::gather()).
 pub fn replicate<M: Replicate>(model: &M, devices: &[Device]) -> Result<Replicas<M>> {
-    let team = Team::new(devices::assign(devices.iter().cloned())?);
-    let slots = Slots::survey(model, team.primary())?;
-    let (weights, models) = team.enter(|turn| {
-        let recipe = Recipe { is_registered: true, ..Recipe::default() };
-        let weights = turn.run_all(|seat| Weights::new(&slots, seat, recipe, |_| true))?;
-        slots.send(turn, &weights.iter().collect::<Vec<_>>(), Freshness::Versioned)?;
-        let known = slots.ids();
-        let models = turn.run_all(|seat| weights[seat.rank].model(&slots, model, &known, true))?;
+    let group = DeviceGroup::new(devices::assign(devices.iter().cloned())?);
+    let parameters = Parameters::survey(model, group.primary())?;
+    let (weights, models) = group.enter(|guard| {
+        let recipe = Recipe { private: (0..parameters.list.len()).collect(), is_registered: true, dtype: None };
+        let weights = parameters.copy_to(guard, group.ranks(), &recipe, Freshness::Versioned)?;
+        let ids = parameters.ids();
+        let models = build_models(guard, &parameters, &weights, |_| (model, &ids), true)?;
         Ok((weights, models))
     })?;
-    Ok(Replicas { models, slots, weights, team })
+    Ok(Replicas { models, parameters, weights, group })
+}
+
+/// A model around each of `weights`, each built on its own device's thread. `template` gives the model to
+/// imitate for a rank, with the parameter of each of its tensors. Unless it `tracks`, a model builds no graph.
+fn build_models<'a, M: Replicate>(
+    guard: &GroupGuard<'_>,
+    parameters: &Parameters,
+    weights: &[Arc<Weights>],
+    template: impl Fn(usize) -> (&'a M, &'a HashMap<TensorId, usize>) + Sync,
+    tracks: bool,
+) -> Result<Vec<M>> {
+    guard.run(weights.iter().map(|weights| (weights.rank, weights)).collect(), |_, weights| {
+        let (template, ids) = template(weights.rank);
+        template.replicate(&mut Replicator::copying(parameters, weights, ids, tracks))
+    })
 }

@@ -4,16 +4,16 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use candle_core::{DType, Device, Tensor, TensorId, Var};
+use runtime::label;
 
-use super::slots::Survey;
-use super::{Replicate, Role, Slots, Weights};
-use crate::comm::label;
+use super::parameters::Survey;
+use super::{Parameters, Replicate, Role, Weights};
 use crate::error::{Result, invalid};
 use crate::tree::Path;
 
-enum Mode<'a> {
+enum Task<'a> {
     Survey(&'a mut Survey),
-    Copy { slots: &'a Slots, weights: &'a Weights, known: &'a HashMap<TensorId, usize>, tracks: bool },
+    Copy { parameters: &'a Parameters, weights: &'a Weights, known: &'a HashMap<TensorId, usize>, tracks: bool },
 }
 
 /// Gives a [`Replicate`] the tensors of one replica. A tensor met twice gets the same answer, so
@@ -22,16 +22,16 @@ pub struct Replicator<'a> {
     path: Path,
     device: &'a Device,
     in_buffer: bool,
-    mode: Mode<'a>,
+    task: Task<'a>,
 }
 
 impl<'a> Replicator<'a> {
     pub(super) fn surveying(survey: &'a mut Survey, device: &'a Device) -> Self {
-        Self { path: Path::default(), device, in_buffer: false, mode: Mode::Survey(survey) }
+        Self { path: Path::default(), device, in_buffer: false, task: Task::Survey(survey) }
     }
 
     pub(super) fn copying(
-        slots: &'a Slots,
+        parameters: &'a Parameters,
         weights: &'a Weights,
         known: &'a HashMap<TensorId, usize>,
         tracks: bool,
@@ -40,7 +40,7 @@ impl<'a> Replicator<'a> {
             path: Path::default(),
             device: &weights.device,
             in_buffer: false,
-            mode: Mode::Copy { slots, weights, known, tracks },
+            task: Task::Copy { parameters, weights, known, tracks },
         }
     }
 
@@ -67,16 +67,16 @@ impl<'a> Replicator<'a> {
     }
 
     pub(super) fn compute_dtype(&self) -> Option<DType> {
-        match &self.mode {
-            Mode::Survey(_) => None,
-            Mode::Copy { weights, .. } => weights.recipe.dtype,
+        match &self.task {
+            Task::Survey(_) => None,
+            Task::Copy { weights, .. } => weights.dtype,
         }
     }
 
     pub(super) fn survey(&mut self) -> Option<&mut Survey> {
-        match &mut self.mode {
-            Mode::Survey(survey) => Some(survey),
-            Mode::Copy { .. } => None,
+        match &mut self.task {
+            Task::Survey(survey) => Some(survey),
+            Task::Copy { .. } => None,
         }
     }
 
@@ -88,22 +88,25 @@ impl<'a> Replicator<'a> {
         is_buffer: bool,
         needs_var: bool,
     ) -> Result<Tensor> {
-        match &mut self.mode {
-            Mode::Survey(survey) => {
+        match &mut self.task {
+            Task::Survey(survey) => {
                 let path = Some(self.path.to_string()).filter(|path| !path.is_empty());
                 let full = path.as_deref().into_iter().chain(name).collect::<Vec<_>>().join(".");
                 let full = if full.is_empty() { "weight".to_string() } else { full };
-                let slot = survey.note(tensor, [name.map_or(full.clone(), String::from), full]);
-                slot.needs_var |= needs_var;
+                let parameter = survey.note(tensor, [name.map_or(full.clone(), String::from), full]);
+                parameter.needs_var |= needs_var;
                 if is_buffer || self.in_buffer {
-                    if slot.role == Role::Derived || !tensor.is_contiguous() {
-                        invalid!("the buffer `{}` is a view or a result of other tensors: make it a `Var`", slot.name);
+                    if parameter.role == Role::Derived || !tensor.is_contiguous() {
+                        invalid!(
+                            "the buffer `{}` is a view or a result of other tensors: make it a `Var`",
+                            parameter.name
+                        );
                     }
-                    slot.role = Role::Buffer;
+                    parameter.role = Role::Buffer;
                 }
                 Ok(tensor.clone())
             }
-            Mode::Copy { slots, weights, known, tracks } => {
+            Task::Copy { parameters, weights, known, tracks } => {
                 let Some(&index) = known.get(&tensor.id()) else {
                     invalid!(
                         "the tensor `{}` was not in the model when it was wrapped, so it cannot be copied to {}: \
@@ -112,8 +115,9 @@ impl<'a> Replicator<'a> {
                         label(self.device)
                     )
                 };
-                let (slot, tensor) = (&slots.list[index], &weights.tensors[index]);
-                Ok(if *tracks || slot.needs_var || slot.role == Role::Buffer {
+                let parameter = &parameters.list[index];
+                let tensor = &weights.tensors[index];
+                Ok(if *tracks || parameter.needs_var || parameter.role == Role::Buffer {
                     tensor.clone()
                 } else {
                     tensor.detach()

@@ -1,23 +1,28 @@
 //! One replica's tensors, and keeping them equal to the model's.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use candle_core::{DType, Device, Tensor, TensorId};
 use parking_lot::Mutex;
+use runtime::{empty, variable};
 
-use super::{Replicate, Replicator, Role, Slots};
-use crate::autograd::{Leaves, Origin, Registration, port};
-use crate::comm::{Receivers, Seat, empty, variable};
+use super::{Parameters, Role};
+use crate::autograd::{Leaves, ModelLeaves, Origin, Registration, gradient_hook};
+use crate::collective::{Buckets, Receivers, broadcast};
 use crate::error::Result;
-use crate::team::{Turn, phase};
+use crate::group::{Communicator, GroupGuard, phase};
 
-#[derive(Clone, Copy, Default)]
+/// How a replica's tensors differ from the model's.
+#[derive(Default)]
 pub(crate) struct Recipe {
     /// The type of floating-point weights, if not the model's.
     pub dtype: Option<DType>,
-    /// Whether a lone `gather` must be able to trace the leaves back to the model.
+    /// Parameters to copy even where the model's memory could be shared.
+    pub private: HashSet<usize>,
+    /// Whether the public `gather`, which knows no model, must be able to trace the leaves back to it.
     pub is_registered: bool,
 }
 
@@ -31,115 +36,138 @@ pub(crate) enum Freshness {
 }
 
 pub(crate) struct Weights {
-    rank: usize,
+    pub rank: usize,
     pub device: Device,
-    pub recipe: Recipe,
-    /// One for each slot.
+    /// The type of floating-point weights, if not the model's.
+    pub dtype: Option<DType>,
+    /// One for each parameter.
     pub tensors: Vec<Tensor>,
     /// Whether each is a copy, rather than the model's own tensor.
     pub is_copy: Vec<bool>,
+    /// Those of them that are buffers.
+    pub buffers: Vec<Tensor>,
     pub leaves: Arc<Leaves>,
-    /// The version of each copy's values, or 0.
-    seen: Mutex<Vec<u64>>,
+    /// The version of each copy's values, or 0 if they may be stale.
+    versions: Mutex<Vec<u64>>,
     _registrations: Vec<Registration>,
 }
 
 impl Weights {
-    /// Unfilled copies of the slots that cannot be shared with the model, or that `is_private` names.
-    pub fn new(slots: &Slots, seat: &Seat, recipe: Recipe, is_private: impl Fn(usize) -> bool) -> Result<Self> {
-        let device = &seat.device;
-        let (mut tensors, mut is_copy, mut leaves, mut registrations) =
-            (Vec::new(), Vec::new(), Leaves::new(), Vec::new());
-        for (index, slot) in slots.list.iter().enumerate() {
-            let (source, role) = (&slot.source, slot.role);
-            let dtype =
-                recipe.dtype.filter(|_| source.dtype().is_float() && role != Role::Buffer).unwrap_or(source.dtype());
-            let can_share = device.same_device(source.device()) && dtype == source.dtype() && !is_private(index);
-            let copies = role == Role::Buffer || (role != Role::Behind && !can_share);
+    /// Shares what it can with the model. The copies of the rest have yet to be filled.
+    fn new(parameters: &Parameters, communicator: &Communicator, recipe: &Recipe) -> Result<Self> {
+        let device = &communicator.device;
+        let mut tensors = Vec::new();
+        let mut is_copy = Vec::new();
+        let mut leaves = Leaves::new();
+        let mut registrations = Vec::new();
+        for (index, parameter) in parameters.list.iter().enumerate() {
+            let source = &parameter.source;
+            let role = parameter.role;
+            let dtype = recipe.dtype.map_or(source.dtype(), |dtype| parameter.dtype_under(dtype));
+            let can_share =
+                device.same_device(source.device()) && dtype == source.dtype() && !recipe.private.contains(&index);
+            let copies = role == Role::Buffer || (role != Role::Indirect && !can_share);
             let item = (role != Role::Buffer && dtype.is_float()).then_some(index);
             let origin = recipe.is_registered.then(|| item.map_or(Origin::Buffer, |_| Origin::whole(source)));
             let tensor = match role {
                 _ if !copies => source.clone(),
-                Role::Variable | Role::Derived if !slot.needs_var => {
-                    let (port, id) = port((source.shape(), dtype, device), origin)?;
+                Role::Variable | Role::Derived if !parameter.needs_var => {
+                    let (hook, id) = gradient_hook((source.shape(), dtype, device), origin)?;
                     leaves.insert(id, item);
-                    port
+                    hook
                 }
                 Role::Variable | Role::Buffer => {
                     let variable = variable(source.shape(), dtype, device)?;
-                    let afterwards = Some(item.map_or(Origin::Buffer, |_| Origin::Gone));
+                    let afterwards = Some(item.map_or(Origin::Buffer, |_| Origin::Dropped));
                     registrations.extend(origin.map(|origin| origin.register(variable.id(), afterwards)));
                     variable
                 }
                 _ => empty(source.shape(), dtype, device)?,
             };
-            // Only a replica that shares the model's derived tensors can reach what is behind them.
-            if tensor.is_variable() && (role != Role::Behind || device.same_device(&slots.device)) {
+            // Only a replica that shares the model's derived tensors can reach the variables behind them.
+            if tensor.is_variable() && (role != Role::Indirect || device.same_device(&parameters.device)) {
                 leaves.insert(tensor.id(), item);
             }
             tensors.push(tensor);
             is_copy.push(copies);
         }
-        let seen = Mutex::new(vec![0; tensors.len()]);
         Ok(Self {
-            rank: seat.rank,
+            rank: communicator.rank,
             device: device.clone(),
-            recipe,
+            dtype: recipe.dtype,
+            buffers: parameters.with_role(Role::Buffer).map(|(index, _)| tensors[index].clone()).collect(),
+            versions: Mutex::new(vec![0; tensors.len()]),
+            leaves: Arc::new(leaves),
+            _registrations: registrations,
             tensors,
             is_copy,
-            leaves: Arc::new(leaves),
-            seen,
-            _registrations: registrations,
         })
     }
 
-    /// A model like `template` around these tensors. `known` gives the slots of the template's.
-    /// Unless it `tracks`, the model builds no graph.
-    pub fn model<M: Replicate>(
-        &self,
-        slots: &Slots,
-        template: &M,
-        known: &HashMap<TensorId, usize>,
-        tracks: bool,
-    ) -> Result<M> {
-        template.replicate(&mut Replicator::copying(slots, self, known, tracks))
-    }
-
-    /// The slot of each of these tensors.
+    /// The parameter of each of these tensors.
     pub fn ids(&self) -> HashMap<TensorId, usize> {
         self.tensors.iter().enumerate().map(|(index, tensor)| (tensor.id(), index)).collect()
     }
 
-    /// Records that these copies have been brought up to date by other means.
-    pub fn caught_up(&self, versions: &[u64], slots: impl IntoIterator<Item = usize>) {
-        let mut seen = self.seen.lock();
-        slots.into_iter().for_each(|index| seen[index] = versions[index]);
+    /// Records that the copies of `parameters` have these `versions`.
+    pub fn caught_up(&self, versions: &[u64], parameters: impl IntoIterator<Item = usize>) {
+        let mut own = self.versions.lock();
+        parameters.into_iter().for_each(|index| own[index] = versions[index]);
     }
 
     /// Records that the model's variables may have changed without a new version.
-    pub fn forget(&self, slots: &Slots) {
-        let mut seen = self.seen.lock();
-        seen.iter_mut().zip(&slots.list).filter(|(_, slot)| slot.role != Role::Frozen).for_each(|(seen, _)| *seen = 0);
+    pub fn mark_stale(&self, parameters: &Parameters) {
+        let mut versions = self.versions.lock();
+        let changing =
+            versions.iter_mut().zip(&parameters.list).filter(|(_, parameter)| parameter.role != Role::Frozen);
+        changing.for_each(|(version, _)| *version = 0);
     }
 }
 
-impl Slots {
+impl Parameters {
+    /// New weights on each of `ranks`, with the model's current values.
+    pub fn copy_to(
+        &self,
+        guard: &GroupGuard<'_>,
+        ranks: Range<usize>,
+        recipe: &Recipe,
+        freshness: Freshness,
+    ) -> Result<Vec<Arc<Weights>>> {
+        let jobs = ranks.map(|rank| (rank, ())).collect();
+        let weights = guard.run(jobs, |communicator, ()| Weights::new(self, communicator, recipe).map(Arc::new))?;
+        self.send(guard, &weights, freshness).map(|()| weights)
+    }
+
+    /// What a backward through these replicas, one for each rank, needs to bring its gradients to the model.
+    pub fn leaves(&self, replicas: &[Arc<Weights>]) -> ModelLeaves {
+        let items = self.list.iter().map(|parameter| {
+            let source = &parameter.source;
+            let has_gradient = matches!(parameter.role, Role::Variable | Role::Derived | Role::Indirect);
+            (source.dtype(), if has_gradient && source.dtype().is_float() { source.elem_count() } else { 0 })
+        });
+        ModelLeaves {
+            sources: self.list.iter().map(|parameter| parameter.source.clone()).collect(),
+            buckets: Arc::new(Buckets::new(&items.collect::<Vec<_>>(), true)),
+            by_rank: replicas.iter().map(|weights| weights.leaves.clone()).collect(),
+        }
+    }
+
     /// Sends each replica its buffers, and whatever else it lacks or may lack.
-    pub fn send(&self, turn: &Turn<'_>, replicas: &[&Weights], freshness: Freshness) -> Result<()> {
-        let _phase = phase!(turn.team, "weights");
+    pub fn send(&self, guard: &GroupGuard<'_>, replicas: &[Arc<Weights>], freshness: Freshness) -> Result<()> {
+        let _phase = phase!(guard.group, "weights");
         let versions = self.versions();
         if freshness == Freshness::Unknown {
-            replicas.iter().for_each(|weights| weights.forget(self));
+            replicas.iter().for_each(|weights| weights.mark_stale(self));
         }
         let mut by_receivers: BTreeMap<Vec<usize>, Vec<usize>> = BTreeMap::new();
-        for (index, slot) in self.list.iter().enumerate() {
-            // The trainers' seal does not cover integer variables, such as a pruning mask.
+        for (index, parameter) in self.list.iter().enumerate() {
+            // The fingerprint does not cover integer variables, such as a pruning mask.
             let is_unversioned =
-                slot.role == Role::Buffer || slot.role == Role::Variable && slot.source.dtype().is_int();
+                parameter.role == Role::Buffer || parameter.role == Role::Variable && parameter.source.dtype().is_int();
             let lacks = |weights: &Weights| {
-                weights.is_copy[index] && (is_unversioned || weights.seen.lock()[index] != versions[index])
+                weights.is_copy[index] && (is_unversioned || weights.versions.lock()[index] != versions[index])
             };
-            let receivers: Vec<usize> = (0..replicas.len()).filter(|&receiver| lacks(replicas[receiver])).collect();
+            let receivers: Vec<usize> = (0..replicas.len()).filter(|&receiver| lacks(&replicas[receiver])).collect();
             if !receivers.is_empty() {
                 by_receivers.entry(receivers).or_default().push(index);
             }
@@ -149,10 +177,10 @@ impl Slots {
             let wanted = |weights: &Weights| {
                 (weights.rank, indices.iter().map(|&index| weights.tensors[index].clone()).collect())
             };
-            let targets: Receivers = receivers.iter().map(|&receiver| wanted(replicas[receiver])).collect();
+            let targets: Receivers = receivers.iter().map(|&receiver| wanted(&replicas[receiver])).collect();
             let bytes: usize =
                 targets[0].1.iter().map(|target| target.elem_count() * target.dtype().size_in_bytes()).sum();
-            turn.broadcast(&sources, targets)?;
+            broadcast(guard, &sources, targets)?;
             self.bytes_sent.fetch_add((bytes * receivers.len()) as u64, Ordering::Relaxed);
             let stays_valid =
                 |&index: &usize| freshness == Freshness::Versioned || self.list[index].role == Role::Frozen;

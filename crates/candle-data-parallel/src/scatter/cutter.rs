@@ -6,13 +6,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{Device, Tensor, TensorId};
+use runtime::{Route, bind, copy_into, transfer};
 
-use super::Scatter;
+use super::{Batch, Scatter};
 use crate::Sharded;
-use crate::autograd::{Input, Origin, port};
+use crate::autograd::{Input, Origin, gradient_hook};
 use crate::axis::Axis;
-use crate::comm::{Transport, bind, copy_into, label, transfer};
 use crate::error::{Error, Result, invalid};
+use crate::group::DeviceGroup;
+use crate::mode::Mode;
 use crate::split::Split;
 use crate::tree::Path;
 
@@ -24,20 +26,12 @@ pub(super) struct Style {
     pub on_host: bool,
 }
 
-/// What an input's leaves agree on.
-#[derive(Clone, Copy)]
-pub(crate) struct Batch {
-    pub rows: usize,
-    /// Whether flattening a shard's leading dimensions keeps each row's values together.
-    pub is_batch_major: bool,
-}
-
 struct Target<'a> {
     split: &'a Split,
     index: usize,
     devices: &'a [Device],
-    transport: Transport,
-    kind: Shards,
+    route: Route,
+    mode: Mode,
     /// The tracked tensors met so far.
     inputs: HashMap<(TensorId, Option<Axis>), Arc<Input>>,
 }
@@ -53,42 +47,28 @@ pub struct Cutter<'a> {
     target: Option<Target<'a>>,
 }
 
-pub(crate) fn measure(input: &impl Scatter, dim: usize) -> Result<Batch> {
+/// The rows of `input`, and [`Batch::is_batch_major`].
+pub(crate) fn measure(input: &impl Scatter, dim: usize) -> Result<(usize, bool)> {
     let mut cutter = Cutter::new(dim, None);
     input.shard(&mut cutter)?;
     match cutter.counted {
         Some((0, leaf)) => invalid!("the batch is empty: {leaf}; pass at least one row"),
-        Some((rows, _)) => Ok(Batch { rows, is_batch_major: cutter.is_batch_major }),
+        Some((rows, _)) => Ok((rows, cutter.is_batch_major)),
         None => invalid!("the input has nothing to split: pass at least one tensor that is not `Whole`, or `Items`"),
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Shards {
-    Detached,
-    /// Gradients can flow back to the input.
-    Tracked,
-    /// Tracked, and a `Sharded` is cut anew to fit.
-    ForTrial,
-}
-
-/// One shard for each part of `split`.
-pub(crate) fn cut<I: Scatter>(
-    input: &I,
-    dim: usize,
-    split: &Split,
-    devices: &[Device],
-    transport: Transport,
-    kind: Shards,
-) -> Result<Vec<I::Shard>> {
-    let mut cutter =
-        Cutter::new(dim, Some(Target { split, index: 0, devices, transport, kind, inputs: HashMap::new() }));
+/// One shard for each part of the batch.
+pub(super) fn cut<I: Scatter>(group: &DeviceGroup, input: &I, batch: &Batch, mode: Mode) -> Result<Vec<I::Shard>> {
+    let route = group.transport().route();
+    let target = Target { split: &batch.split, index: 0, devices: &group.devices, route, mode, inputs: HashMap::new() };
+    let mut cutter = Cutter::new(batch.dim, Some(target));
     let mut shards = Vec::new();
-    for (index, part) in split.0.iter().enumerate() {
+    for (index, part) in batch.split.0.iter().enumerate() {
         cutter.target.iter_mut().for_each(|target| target.index = index);
         shards.push(input.shard(&mut cutter).map_err(|error| match error {
             Error::Invalid(_) => error,
-            fault => fault.on_replica(part.rank, label(&devices[part.rank])),
+            fault => group.blame(part.rank, fault),
         })?);
     }
     Ok(shards)
@@ -132,7 +112,9 @@ impl<'a> Cutter<'a> {
     }
 
     fn measure_tensor(&mut self, tensor: &Tensor) -> Result<()> {
-        let (axis, shape, path) = (self.style.axis, tensor.dims(), &self.path);
+        let axis = self.style.axis;
+        let shape = tensor.dims();
+        let path = &self.path;
         match axis {
             Axis::Dim(dim) if dim >= shape.len() => invalid!(
                 "`{path}` has shape {shape:?}, so it has no dimension {dim} to split along; pass a smaller `dim`, \
@@ -159,18 +141,18 @@ impl<'a> Cutter<'a> {
         };
         let part = &target.split.0[target.index];
         let device = if self.style.on_host { &Device::Cpu } else { &target.devices[part.rank] };
-        let _bound = bind(tensor.device());
+        let _context = bind(tensor.device());
         let values = axis.map_or(Ok(tensor.detach()), |axis| axis.cut(tensor, &part.rows))?;
-        if target.kind == Shards::Detached || !tensor.track_op() || tensor.dtype().is_int() {
-            return transfer(&values, device, target.transport);
+        if !target.mode.tracks_gradients() || !tensor.track_op() || tensor.dtype().is_int() {
+            return Ok(transfer(&values, device, target.route)?);
         }
         let input = target
             .inputs
             .entry((tensor.id(), axis))
             .or_insert_with(|| Arc::new(Input { source: tensor.clone(), axis }));
         let origin = Origin::Part { input: input.clone(), rows: axis.map_or(0..0, |_| part.rows.clone()) };
-        let (shard, _) = port((values.shape(), values.dtype(), device), Some(origin))?;
-        copy_into(&shard, &values, target.transport)?;
+        let (shard, _) = gradient_hook((values.shape(), values.dtype(), device), Some(origin))?;
+        copy_into(&shard, &values, target.route)?;
         Ok(shard)
     }
 
@@ -195,11 +177,9 @@ impl<'a> Cutter<'a> {
             }
             return Ok(kept.pieces[0].clone());
         };
-        if let Some(sizes) = kept
-            .split
-            .as_ref()
-            .filter(|split| target.kind == Shards::ForTrial && *split != target.split)
-            .map(Split::sizes)
+        // `verify` splits the batch in several ways, so a trial cuts the pieces anew.
+        if let Some(sizes) =
+            kept.split.as_ref().filter(|split| target.mode.is_trial() && *split != target.split).map(Split::sizes)
         {
             let holds_rows =
                 |dim: &usize| kept.pieces.iter().zip(&sizes).all(|(piece, rows)| piece.dims().get(*dim) == Some(rows));
@@ -219,6 +199,6 @@ impl<'a> Cutter<'a> {
             );
         }
         let device = if self.style.on_host { &Device::Cpu } else { &target.devices[target.split.0[target.index].rank] };
-        transfer(&kept.pieces[target.index], device, target.transport)
+        Ok(transfer(&kept.pieces[target.index], device, target.route)?)
     }
 }

@@ -7,10 +7,11 @@ use candle_core::{Device, Tensor, Var};
 use candle_nn::rnn::{GRUState, LSTMState};
 
 pub use self::cutter::Cutter;
-pub(crate) use self::cutter::{Batch, Shards, cut, measure};
+pub(crate) use self::cutter::measure;
 use crate::axis::Axis;
-use crate::comm::{Transport, bind};
 use crate::error::{Result, contain};
+use crate::group::{DeviceGroup, phase};
+use crate::mode::Mode;
 use crate::split::Split;
 use crate::{Along, Items, Merged, Sharded, devices};
 
@@ -63,12 +64,32 @@ pub struct Host<T = Tensor>(pub T);
 
 /// Cuts `input` along `dim` into one shard for each device that gets rows.
 pub fn scatter<I: Scatter>(input: I, devices: &[Device], dim: usize) -> Result<Vec<I::Shard>> {
-    let devices = devices::assign(devices.iter().cloned())?;
-    let _bound = bind(&devices[0]);
-    contain(|| {
-        let split = Split::new(measure(&input, dim)?.rows, &vec![1.0; devices.len()], 1);
-        cut(&input, dim, &split, &devices, Transport::Auto, Shards::Tracked)
-    })
+    let group = DeviceGroup::new(devices::assign(devices.iter().cloned())?);
+    let _context = runtime::bind(group.primary());
+    contain(|| Ok(scatter_on(&group, &input, dim, &vec![1.0; devices.len()], 1, Mode::Train)?.1))
+}
+
+/// How an input was cut, which joining the outputs needs to know.
+pub(crate) struct Batch {
+    pub dim: usize,
+    pub split: Split,
+    /// Whether flattening a shard's leading dimensions keeps each row's values together.
+    pub is_batch_major: bool,
+}
+
+/// Gives each device rows in proportion to its share, in up to `micro_batches` shards.
+pub(crate) fn scatter_on<I: Scatter>(
+    group: &DeviceGroup,
+    input: &I,
+    dim: usize,
+    shares: &[f64],
+    micro_batches: usize,
+    mode: Mode,
+) -> Result<(Batch, Vec<I::Shard>)> {
+    let _phase = phase!(group, "scatter");
+    let (rows, is_batch_major) = measure(input, dim)?;
+    let batch = Batch { dim, split: Split::new(rows, shares, micro_batches), is_batch_major };
+    cutter::cut(group, input, &batch, mode).map(|shards| (batch, shards))
 }
 
 impl Scatter for Tensor {

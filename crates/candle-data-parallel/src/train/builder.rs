@@ -1,187 +1,257 @@
-//! A trainer's settings, their checks, and laying it out on the devices.
+//! A trainer's settings, and their checks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
 use candle_nn::{ParamsAdamW, VarMap};
 
-use super::diloco::Islands;
-use super::optimizer::{Method, Optimizer, Parameter, Piece, Shard};
-use super::spread::Spread;
-use super::{DiLoCo, Layout, State, Trainer, seal};
-use crate::Replicate;
-use crate::comm::kernels::Rule;
-use crate::engine::{Engine, Instance};
-use crate::error::{Result, invalid};
-use crate::replicate::{Recipe, Role};
-use crate::team::Turn;
+use super::context::{Setup, Trained};
+use super::status::Status;
+use super::strategy::{Choice, Copies};
+use super::{State, Trainer};
+use crate::error::{Result, check_rate, invalid};
+use crate::group::GroupGuard;
+use crate::optim::optimizer::Optimizer;
+use crate::optim::{AdamW, Sgd};
+use crate::replicate::{Instance, LastingReplicas, Parameters, Recipe, Role};
+use crate::{DataParallel, Replicate};
 
-/// The settings of a [`Trainer`]. Choose [`adamw`](Self::adamw) or [`sgd`](Self::sgd); the rest is optional.
+/// The settings of a [`Trainer`]. Choose an optimizer; the rest is optional.
 #[must_use = "call `build` to get the trainer"]
 pub struct TrainerBuilder<M> {
-    engine: Arc<Engine<M>>,
-    optimizer: Option<(Method, Rule)>,
+    replicas: Arc<LastingReplicas<M>>,
+    settings: Settings,
+}
+
+#[derive(Default)]
+struct Settings {
+    optimizer: Option<(Arc<dyn Optimizer>, f64)>,
+    /// Whether the optimizer came from `sgd`, which `momentum` completes.
+    takes_momentum: bool,
     momentum: Option<f64>,
     vars: Option<BTreeMap<String, Tensor>>,
-    /// The answers of the group closures for each name. They may borrow, so they cannot be kept.
+    /// What the group closures said for each name. They may borrow, so they cannot be kept.
     no_decay: Option<BTreeMap<String, bool>>,
     lr_scale: Option<BTreeMap<String, f64>>,
     max_norm: Option<f64>,
-    micro_batches: usize,
+    micro_batches: Option<usize>,
     compute_dtype: Option<DType>,
-    diloco: Option<DiLoCo>,
-}
-
-pub(super) fn check_rate(what: &str, value: f64) -> Result<()> {
-    if !value.is_finite() || value < 0.0 {
-        invalid!("{what} is {value}: it must be finite and not negative");
-    }
-    Ok(())
-}
-
-fn check_fraction(what: &str, value: f64) -> Result<()> {
-    if !(0.0..1.0).contains(&value) {
-        invalid!("{what} is {value}: it must be at least 0 and below 1");
-    }
-    Ok(())
+    always_shards: bool,
+    strategy: Option<Choice>,
 }
 
 fn is_trainable(dtype: DType) -> bool {
     matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
 }
 
+impl<M: Replicate> DataParallel<M> {
+    /// Starts to build a trainer, the fast path.
+    pub fn trainer(&self) -> TrainerBuilder<M> {
+        TrainerBuilder { replicas: self.replicas.clone(), settings: Settings::default() }
+    }
+}
+
 impl<M: Replicate> TrainerBuilder<M> {
-    pub(crate) fn new(engine: Arc<Engine<M>>) -> Self {
-        Self {
-            engine,
-            optimizer: None,
-            momentum: None,
-            vars: None,
-            no_decay: None,
-            lr_scale: None,
-            max_norm: None,
-            micro_batches: 1,
-            compute_dtype: None,
-            diloco: None,
-        }
+    /// One of the optimizers of [`optim`](crate::optim), with its learning rate.
+    pub fn optimizer(mut self, optimizer: impl Optimizer, lr: f64) -> Self {
+        self.settings.optimizer = Some((Arc::new(optimizer), lr));
+        self.settings.takes_momentum = false;
+        self
     }
 
     /// AdamW, as candle's.
     pub fn adamw(self, params: ParamsAdamW) -> Self {
         let ParamsAdamW { lr, beta1, beta2, eps, weight_decay } = params;
-        Self { optimizer: Some((Method::AdamW, Rule { lr, decay: weight_decay, beta1, beta2, eps })), ..self }
+        self.optimizer(AdamW { beta1, beta2, eps, weight_decay }, lr)
     }
 
     /// Plain gradient descent, as candle's.
     pub fn sgd(self, lr: f64) -> Self {
-        Self { optimizer: Some((Method::Sgd, Rule { lr, decay: 0.0, beta1: 0.0, beta2: 0.0, eps: 0.0 })), ..self }
+        let mut builder = self.optimizer(Sgd::default(), lr);
+        builder.settings.takes_momentum = true;
+        builder
     }
 
     /// Momentum for [`sgd`](Self::sgd): `v = m * v + g; w -= lr * v`.
-    pub fn momentum(self, m: f64) -> Self {
-        Self { momentum: Some(m), ..self }
+    pub fn momentum(mut self, m: f64) -> Self {
+        self.settings.momentum = Some(m);
+        self
     }
 
     /// Trains only these variables, under these names. Otherwise all are trained, named by
     /// [`Built`](crate::Built)'s `vb` or by field path. Call it before the two group settings.
-    pub fn vars(self, vars: &VarMap) -> Self {
+    pub fn vars(mut self, vars: &VarMap) -> Self {
         let vars = vars.data().lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        Self { vars: Some(vars.iter().map(|(name, var)| (name.clone(), var.as_tensor().clone())).collect()), ..self }
+        self.settings.vars = Some(vars.iter().map(|(name, var)| (name.clone(), var.as_tensor().clone())).collect());
+        self
     }
 
     /// Leaves out weight decay where `exempt` holds for a variable's name.
-    pub fn no_decay(self, exempt: impl Fn(&str) -> bool) -> Self {
-        Self { no_decay: Some(self.ask(exempt)), ..self }
+    pub fn no_decay(mut self, exempt: impl Fn(&str) -> bool) -> Self {
+        self.settings.no_decay = Some(self.for_each_name(exempt));
+        self
     }
 
     /// Multiplies each variable's learning rate by what `scale` gives for its name.
-    pub fn lr_scale(self, scale: impl Fn(&str) -> f64) -> Self {
-        Self { lr_scale: Some(self.ask(scale)), ..self }
+    pub fn lr_scale(mut self, scale: impl Fn(&str) -> f64) -> Self {
+        self.settings.lr_scale = Some(self.for_each_name(scale));
+        self
     }
 
     /// Scales the gradient by `max / (norm + 1e-6)` when that is below 1.
-    pub fn clip_norm(self, max: f64) -> Self {
-        Self { max_norm: Some(max), ..self }
+    pub fn clip_norm(mut self, max: f64) -> Self {
+        self.settings.max_norm = Some(max);
+        self
     }
 
     /// Cuts each shard into `n` pieces that run in turn, to save memory. They are joined as if each
     /// were a replica, and their gradients travel once.
-    pub fn micro_batches(self, n: usize) -> Self {
-        Self { micro_batches: n, ..self }
+    pub fn micro_batches(mut self, n: usize) -> Self {
+        self.settings.micro_batches = Some(n);
+        self
     }
 
     /// Gives replicas their weights in this type, in which gradients travel too. The model and the
     /// optimizer keep full precision. Buffers and inputs are not cast.
-    pub fn compute_dtype(self, dtype: DType) -> Self {
-        Self { compute_dtype: Some(dtype), ..self }
+    pub fn compute_dtype(mut self, dtype: DType) -> Self {
+        self.settings.compute_dtype = Some(dtype);
+        self
     }
 
-    /// Local steps on each device, then an outer Nesterov step.
-    pub fn diloco(self, settings: DiLoCo) -> Self {
-        Self { diloco: Some(settings), ..self }
+    /// Makes CPU replicas train as GPUs always do: with weights of their own, gradients in buckets, and a
+    /// part of the optimizer's state each. That costs memory and time, and rehearses a run without GPUs.
+    pub fn sharded(mut self) -> Self {
+        self.settings.always_shards = true;
+        self
     }
 
-    /// The slots to train, in the model's order, with their names.
-    fn chosen(&self) -> Vec<(usize, String)> {
-        let slots = &self.engine.core.slots;
-        let names = self.vars.as_ref().map(|vars| {
-            vars.iter().rev().map(|(name, var)| (var.id(), name)).collect::<std::collections::HashMap<_, _>>()
-        });
-        let trainable = slots
-            .with_role(Role::Variable)
-            .filter(|(_, slot)| is_trainable(slot.source.dtype()) && slot.source.elem_count() > 0);
-        trainable
-            .filter_map(|(index, slot)| {
-                Some((
-                    index,
-                    names.as_ref().map_or(Some(&slot.name), |names| names.get(&slot.source.id()).copied())?.clone(),
-                ))
-            })
-            .collect()
+    pub(super) fn strategy(mut self, strategy: Choice) -> Self {
+        self.settings.strategy = Some(strategy);
+        self
     }
 
-    fn ask<T>(&self, question: impl Fn(&str) -> T) -> BTreeMap<String, T> {
-        self.chosen().into_iter().map(|(_, name)| (name.clone(), question(&name))).collect()
+    fn for_each_name<T>(&self, question: impl Fn(&str) -> T) -> BTreeMap<String, T> {
+        let chosen = self.settings.chosen(&self.replicas.replication.parameters);
+        chosen.into_iter().map(|(_, name)| (name.clone(), question(&name))).collect()
     }
 
-    fn checked_optimizer(&self) -> Result<Optimizer> {
-        let Some((mut method, mut rule)) = self.optimizer else {
+    /// The models that steps run: the wrapper's own, wherever they will do.
+    fn instances(&self, guard: &GroupGuard<'_>, copies: Copies, recipe: &Recipe) -> Result<Vec<Arc<Instance<M>>>> {
+        let replicas = &self.replicas;
+        let mut instances = replicas.tracked.clone();
+        if recipe.dtype.is_some() || copies == Copies::Required {
+            if !replicas.can_add_instances() {
+                invalid!(
+                    "`compute_dtype` and `diloco` need new replicas, and a `Built` model's would lack what `for_each_mut` changed: \
+                     build the trainer before calling `for_each_mut`"
+                );
+            }
+            instances = replicas.add_instances(guard, guard.group.ranks(), recipe)?;
+        } else if copies == Copies::Preferred && replicas.can_add_instances() {
+            let sharing = guard.group.devices.iter().filter(|device| device.same_device(guard.group.primary())).count();
+            instances.splice(..sharing, replicas.add_instances(guard, 0..sharing, recipe)?);
+        }
+        Ok(instances)
+    }
+
+    /// Checks the settings, and allocates the optimizer's state.
+    pub fn build(mut self) -> Result<Trainer<M>> {
+        let replication = self.replicas.replication.clone();
+        let parameters = &replication.parameters;
+        let choice = self.settings.strategy.take();
+        let choice = choice.unwrap_or_else(|| Choice::synchronous(&replication.group, self.settings.always_shards));
+        let settings = &self.settings;
+        let (optimizer, learning_rate) = settings.checked_optimizer()?;
+        let trained = settings.checked_variables(parameters)?;
+        let mut trained_index = vec![None; parameters.list.len()];
+        trained.iter().enumerate().for_each(|(index, trained)| trained_index[trained.parameter] = Some(index));
+        let recipe = Recipe {
+            dtype: settings
+                .compute_dtype
+                .filter(|&dtype| parameters.list.iter().any(|one| one.dtype_under(dtype) != one.source.dtype())),
+            private: trained
+                .iter()
+                .map(|trained| trained.parameter)
+                .filter(|_| choice.copies != Copies::None)
+                .collect(),
+            ..Recipe::default()
+        };
+        replication.group.enter(|guard| {
+            if !guard.group.run_wide(|| replication.fingerprint.matches(parameters))? {
+                guard.group.run_wide(|| replication.fingerprint.accept(parameters, None))?;
+            }
+            let instances = self.instances(guard, choice.copies, &recipe)?;
+            let status = Status::new(trained.len());
+            let setup = Arc::new(Setup {
+                replication: replication.clone(),
+                weights: instances.iter().map(|instance| instance.weights.clone()).collect(),
+                max_norm: settings.max_norm,
+                micro_batches: settings.micro_batches.unwrap_or(1),
+                compute_dtype: recipe.dtype,
+                trained,
+                trained_index,
+                optimizer,
+            });
+            let strategy = (choice.start)(guard, &setup)?;
+            let named = settings.named(parameters).into_iter().chain(strategy.state()).collect();
+            let strays = settings.strays(parameters);
+            let state = State {
+                versions: vec![0; parameters.list.len()],
+                setup,
+                strategy,
+                learning_rate,
+                named,
+                strays,
+                status,
+            };
+            Ok(Trainer { state, instances, _replicas: self.replicas.clone() })
+        })
+    }
+}
+
+impl Settings {
+    /// The parameters to train, in the model's order, with their names.
+    fn chosen(&self, parameters: &Parameters) -> Vec<(usize, String)> {
+        // Reversed, so that a tied variable gets the first of its names.
+        let names: HashMap<_, _> = self.vars.iter().flatten().rev().map(|(name, var)| (var.id(), name)).collect();
+        let mut chosen = Vec::new();
+        for (index, variable) in parameters.with_role(Role::Variable) {
+            let name =
+                if self.vars.is_some() { names.get(&variable.source.id()).copied() } else { Some(&variable.name) };
+            if is_trainable(variable.source.dtype()) && variable.source.elem_count() > 0 {
+                chosen.extend(name.map(|name| (index, name.clone())));
+            }
+        }
+        chosen
+    }
+
+    fn checked_optimizer(&self) -> Result<(Arc<dyn Optimizer>, f64)> {
+        let Some((mut optimizer, learning_rate)) = self.optimizer.clone() else {
             invalid!("the trainer has no optimizer: call `adamw(..)` or `sgd(..)`")
         };
         match self.momentum {
-            Some(_) if method == Method::AdamW => invalid!("`momentum` is for `sgd`: with `adamw`, set `beta1`"),
-            Some(momentum) if momentum != 0.0 => {
-                check_fraction("`momentum`", momentum)?;
-                (method, rule.beta1) = (Method::Momentum, momentum);
+            Some(momentum) if self.takes_momentum => optimizer = Arc::new(Sgd { momentum, ..Sgd::default() }),
+            Some(_) => {
+                invalid!("`momentum` is for `sgd`: with `adamw`, set `beta1`, and with `optimizer`, its own field")
             }
-            _ => {}
+            None => {}
         }
-        check_rate("the learning rate", rule.lr)?;
-        check_rate("`weight_decay`", rule.decay)?;
-        check_rate("`eps`", rule.eps)?;
-        check_fraction("`beta1`", rule.beta1)?;
-        check_fraction("`beta2`", rule.beta2)?;
+        check_rate("the learning rate", learning_rate)?;
+        optimizer.check()?;
         if let Some(max) = self.max_norm.filter(|max| max.is_nan() || *max <= 0.0) {
             invalid!("`clip_norm` is {max}: it must be above 0");
         }
-        if self.micro_batches == 0 {
+        if self.micro_batches == Some(0) {
             invalid!("`micro_batches` is 0: it must be at least 1");
         }
         if let Some(dtype) = self.compute_dtype.filter(|&dtype| !is_trainable(dtype)) {
             invalid!("`compute_dtype` is {dtype:?}: use BF16, F16, F32 or F64");
         }
-        if let Some(diloco) = self.diloco {
-            if diloco.inner_steps == 0 {
-                invalid!("DiLoCo's `inner_steps` is 0: it must be at least 1");
-            }
-            check_rate("DiLoCo's `outer_lr`", diloco.outer_lr)?;
-            check_fraction("DiLoCo's `outer_momentum`", diloco.outer_momentum)?;
-        }
-        Ok(Optimizer { method, rule, max_norm: self.max_norm })
+        Ok((optimizer, learning_rate))
     }
 
-    fn checked_parameters(&self) -> Result<Vec<Parameter>> {
+    fn checked_variables(&self, parameters: &Parameters) -> Result<Vec<Trained>> {
         fn answer<T: Copy>(answers: &Option<BTreeMap<String, T>>, name: &str, otherwise: T) -> Result<T> {
             match answers.as_ref().map(|answers| answers.get(name)) {
                 Some(None) => invalid!(
@@ -190,134 +260,49 @@ impl<M: Replicate> TrainerBuilder<M> {
                 answer => Ok(answer.flatten().copied().unwrap_or(otherwise)),
             }
         }
-        if let Some((_, slot)) = self.engine.core.slots.with_role(Role::Derived).next() {
+        if let Some((_, derived)) = parameters.with_role(Role::Derived).next() {
             invalid!(
                 "the model's `{}` is computed from variables, which the trainer does not support: keep the variable in the \
                  field, and compute from it in forward",
-                slot.name
+                derived.name
             );
         }
-        let parameter = |(slot, name): (usize, String)| {
-            let (decays, lr_scale) = (!answer(&self.no_decay, &name, false)?, answer(&self.lr_scale, &name, 1.0)?);
+        let trained = |(parameter, name): (usize, String)| {
+            let decays = !answer(&self.no_decay, &name, false)?;
+            let lr_scale = answer(&self.lr_scale, &name, 1.0)?;
             check_rate(&format!("the `lr_scale` of `{name}`"), lr_scale)?;
-            Ok(Parameter { slot, name, decays, lr_scale, was_used: false })
+            Ok(Trained { parameter, name, decays, lr_scale })
         };
-        match self.chosen().into_iter().map(parameter).collect::<Result<Vec<_>>>()? {
-            none if none.is_empty() && self.vars.is_some() => {
+        match self.chosen(parameters) {
+            chosen if !chosen.is_empty() => chosen.into_iter().map(trained).collect(),
+            _ if self.vars.is_some() => {
                 invalid!("no variable of `vars` is in the model: pass the `VarMap` that it was built from")
             }
-            none if none.is_empty() => {
-                invalid!("the model has no variable to train: build it from a `VarMap`, or from `Var`s")
-            }
-            parameters => Ok(parameters),
+            _ => invalid!("the model has no variable to train: build it from a `VarMap`, or from `Var`s"),
         }
     }
 
     /// Every variable and buffer under its names in `vars`, or else under the model's own.
-    fn named(&self) -> Vec<(String, Tensor)> {
+    fn named(&self, parameters: &Parameters) -> BTreeMap<String, Tensor> {
         let mut named = self.vars.clone().unwrap_or_default();
-        let listed: std::collections::HashSet<_> = named.values().map(Tensor::id).collect();
-        for slot in self.engine.core.slots.list.iter().filter(|slot| matches!(slot.role, Role::Variable | Role::Buffer))
-        {
-            if !listed.contains(&slot.source.id()) {
-                let name =
-                    if named.contains_key(&slot.name) { format!("model/{}", slot.name) } else { slot.name.clone() };
-                named.insert(name, slot.source.clone());
-            }
+        let listed: HashSet<_> = named.values().map(Tensor::id).collect();
+        let stored = parameters.list.iter().filter(|parameter| matches!(parameter.role, Role::Variable | Role::Buffer));
+        for parameter in stored.filter(|parameter| !listed.contains(&parameter.source.id())) {
+            let prefix = if named.contains_key(&parameter.name) { "model/" } else { "" };
+            named.insert(format!("{prefix}{}", parameter.name), parameter.source.clone());
         }
-        named.into_iter().collect()
+        named
     }
 
-    /// The models that steps run: the wrapper's own, wherever they will do.
-    fn instances(
-        &self,
-        turn: &Turn<'_>,
-        parameter_of: &[Option<usize>],
-        recipe: Recipe,
-    ) -> Result<Vec<Arc<Instance<M>>>> {
-        let (engine, devices) = (&self.engine, turn.team.devices.len());
-        let is_spread = devices > 1 && turn.team.primary().is_cuda();
-        let is_private = |slot: usize| parameter_of[slot].is_some() && (is_spread || self.diloco.is_some());
-        if recipe.dtype.is_some() || self.diloco.is_some() {
-            if !engine.can_add_instances() {
-                invalid!(
-                    "`compute_dtype` and `diloco` need new replicas, and a `Built` model's would lack what `for_each_mut` changed: \
-                     build the trainer before calling `for_each_mut`"
-                );
-            }
-            return engine.add_instances(turn, 0..devices, recipe, is_private);
-        }
-        let mut instances = engine.tracked.clone();
-        // The model's own variables get their gradients only when backward ends; copies get them on the way.
-        if is_spread && engine.can_add_instances() {
-            instances.splice(..1, engine.add_instances(turn, 0..1, recipe, is_private)?);
-        }
-        Ok(instances)
-    }
-
-    /// Checks the settings, and allocates the optimizer's state.
-    pub fn build(self) -> Result<Trainer<M>> {
-        let (optimizer, parameters) = (self.checked_optimizer()?, self.checked_parameters()?);
-        let core = self.engine.core.clone();
-        let (slots, devices) = (&core.slots, core.team.devices.len());
-        let mut parameter_of = vec![None; slots.list.len()];
-        parameters.iter().enumerate().for_each(|(index, parameter)| parameter_of[parameter.slot] = Some(index));
-        let converts = |dtype: &DType| {
-            slots.list.iter().any(|slot| {
-                slot.role != Role::Buffer && slot.source.dtype().is_float() && slot.source.dtype() != *dtype
-            })
-        };
-        let recipe = Recipe { dtype: self.compute_dtype.filter(converts), ..Recipe::default() };
-
-        let (instances, layout, shards) = core.team.enter(|turn| {
-            if !seal::is_whole(&core, turn)? {
-                seal::renew(&core, turn, None)?;
-            }
-            let instances = self.instances(turn, &parameter_of, recipe)?;
-            // A shard of whole parameters, which updates `tensors` in place where their type allows.
-            let whole = |device: &candle_core::Device, tensors: &[Tensor], ranks| {
-                let piece = |(index, parameter): (usize, &Parameter)| {
-                    let (source, tensor) = (&slots.list[parameter.slot].source, &tensors[parameter.slot]);
-                    let shared = (tensor.dtype() == source.dtype()).then_some(tensor);
-                    Piece::new(index, 0..source.elem_count(), (source.dtype(), device), shared, optimizer.method)
-                };
-                let pieces = parameters.iter().enumerate().map(piece).collect::<Result<Vec<_>>>()?;
-                let sums: Vec<usize> = pieces.iter().map(|piece| piece.elements.len()).collect();
-                Shard::new(device, pieces, sums.into_iter(), ranks)
-            };
-            let (layout, shards) = if let Some(settings) = self.diloco {
-                let shards =
-                    turn.run_all(|seat| whole(&seat.device, &instances[seat.rank].weights.tensors, devices))?;
-                (Layout::Islands(Islands::new(settings, slots, &parameters, devices)?), shards)
-            } else if devices > 1 && core.team.primary().is_cuda() {
-                let (spread, shards) = Spread::new(turn, slots, &parameters, optimizer.method, recipe.dtype)?;
-                (Layout::Spread(Arc::new(spread)), shards)
-            } else {
-                (Layout::Shared, vec![whole(core.team.primary(), &core.parameters.sources, 1)?])
-            };
-            Ok((instances, layout, shards))
-        })?;
-        let in_model = slots.ids();
-        let strays = self
-            .vars
+    /// The names of `vars` that are not in the model.
+    fn strays(&self, parameters: &Parameters) -> Vec<String> {
+        let ids = parameters.ids();
+        self.vars
             .iter()
             .flatten()
-            .filter(|(_, var)| !in_model.contains_key(&var.id()))
-            .map(|(name, _)| name.clone());
-        let state = State {
-            layout,
-            optimizer,
-            parameter_of,
-            named: self.named(),
-            strays: strays.collect(),
-            shards: shards.into_iter().map(Arc::new).collect(),
-            seen: vec![0; slots.list.len()],
-            micro_batches: self.micro_batches,
-            status: Default::default(),
-            parameters,
-            core: core.clone(),
-        };
-        Ok(Trainer { state, instances, _engine: self.engine })
+            .filter(|(_, var)| !ids.contains_key(&var.id()))
+            .map(|(name, _)| name.clone())
+            .collect()
     }
 }
 

@@ -37,3 +37,35 @@ impl Loss for Sum {
         (self.0, None)
     }
 }
+
+/// Turns the weights of shards' losses into the factors of their gradients. The total weight is
+/// known only after the last micro-batch, so backward divides by an estimate, and the sum corrects it.
+#[derive(Default)]
+pub(super) struct Normalizer {
+    estimate: f64,
+    total: f64,
+}
+
+impl Normalizer {
+    /// A bad weight counts as 0 here. Joining the losses reports it, before the commit.
+    pub fn usable(weight: Option<f64>) -> f64 {
+        weight.filter(|weight| weight.is_finite()).map_or(0.0, |weight| weight.max(0.0))
+    }
+
+    /// The gradient of a loss of weight `own`, in one of `rounds` whose losses weigh `round_total` together.
+    pub fn seed(&mut self, own: Option<f64>, round_total: f64, rounds: usize) -> f64 {
+        self.total += round_total;
+        if self.estimate == 0.0 {
+            self.estimate = self.total * rounds as f64;
+        }
+        match Self::usable(own) {
+            _ if own.is_none() => 1.0,
+            0.0 => 0.0,
+            own => own / self.estimate,
+        }
+    }
+
+    pub fn correction(&self) -> f64 {
+        if self.total > 0.0 { self.estimate / self.total } else { 1.0 }
+    }
+}

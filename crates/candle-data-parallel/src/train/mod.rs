@@ -1,67 +1,51 @@
 //! The trainer: loss, backward and the optimizer stay on the devices.
 //!
 //! A step first does everything that can fail, without writing to weights or optimizer state, and
-//! then commits. Where the optimizer runs depends on the [`Layout`].
+//! then commits. A [`Strategy`] says where gradients are summed and where the optimizer runs.
 
 mod builder;
 mod checkpoint;
-mod diloco;
-mod file;
+mod commit;
+mod context;
+mod decision;
 mod loss;
-mod optimizer;
 mod replica;
-mod seal;
-mod spread;
+mod shard;
 mod stale;
 mod status;
 mod step;
+mod strategy;
 
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
 use candle_core::Tensor;
+use runtime::copy_into;
 
 pub use self::builder::TrainerBuilder;
-pub use self::diloco::DiLoCo;
-use self::diloco::Islands;
+use self::context::Setup;
+use self::decision::Decision;
 pub use self::loss::Loss;
-use self::optimizer::{Optimizer, Parameter, Shard};
-use self::spread::Spread;
 use self::status::Status;
-use crate::comm::kernels::Control;
-use crate::comm::{self, copy_into};
-use crate::engine::{Core, Engine, Instance};
+pub use self::strategy::DiLoCo;
+use self::strategy::Strategy;
 use crate::error::{Result, invalid};
-use crate::replicate::{Freshness, Weights};
-use crate::team::Turn;
+use crate::group::GroupGuard;
+use crate::replicate::{Freshness, Instance, LastingReplicas};
 use crate::{Gather, Replicate, Scatter};
 
-enum Layout {
-    /// The replicas share one memory: one optimizer updates the model's variables in place.
-    Shared,
-    /// Each GPU updates its part of every bucket, while backward goes on.
-    Spread(Arc<Spread>),
-    /// DiLoCo: each device has weights and an optimizer of its own.
-    Islands(Islands),
-}
-
-/// What does not depend on the model's type.
+/// The part of a trainer that does not depend on the model's type.
 struct State {
-    core: Arc<Core>,
-    layout: Layout,
-    optimizer: Optimizer,
-    parameters: Vec<Parameter>,
-    /// The parameter of each slot.
-    parameter_of: Vec<Option<usize>>,
-    /// Every variable that a checkpoint holds, under each of its names.
+    setup: Arc<Setup>,
+    strategy: Arc<dyn Strategy>,
+    learning_rate: f64,
+    /// Every tensor that a checkpoint holds as it is, under each of its names.
     named: Vec<(String, Tensor)>,
     /// Variables of `vars` that are not in the model.
     strays: Vec<String>,
-    shards: Vec<Arc<Shard>>,
-    /// The slots' versions when the shards last had their values.
-    seen: Vec<u64>,
-    micro_batches: usize,
+    /// The parameters' versions when the shards last had their values.
+    versions: Vec<u64>,
     status: Status,
 }
 
@@ -82,7 +66,7 @@ struct State {
 pub struct Trainer<M> {
     state: State,
     instances: Vec<Arc<Instance<M>>>,
-    _engine: Arc<Engine<M>>,
+    _replicas: Arc<LastingReplicas<M>>,
 }
 
 impl<M: Replicate> Trainer<M> {
@@ -105,21 +89,19 @@ impl<M: Replicate> Trainer<M> {
         f: impl Fn(&M, I::Shard) -> candle_core::Result<(L, O)> + Sync,
     ) -> Result<(Tensor, O::Output)> {
         let _span = tracing::info_span!("step").entered();
-        let (team, instances) = (self.state.core.team.clone(), &self.instances);
-        let weights: Vec<_> = instances.iter().map(|instance| &*instance.weights).collect();
-        team.enter(|turn| {
-            self.state.step(turn, &weights, &input, |rank, shard| f(&instances[rank].model.read(), shard))
-        })
+        let instances = &self.instances;
+        self.state
+            .enter(|state, guard| state.step(guard, &input, |rank, shard| f(&instances[rank].model.read(), shard)))
     }
 
     /// Sets the learning rate of later steps. Under DiLoCo, this is the inner one.
     pub fn set_learning_rate(&mut self, lr: f64) {
-        self.state.optimizer.rule.lr = lr;
+        self.state.learning_rate = lr;
     }
 
     /// The learning rate, which [`load`](Self::load) restores.
     pub fn learning_rate(&self) -> f64 {
-        self.state.optimizer.rule.lr
+        self.state.learning_rate
     }
 
     /// The steps taken, skipped ones included.
@@ -153,7 +135,7 @@ impl<M: Replicate> Trainer<M> {
 
     /// As [`save`](Self::save), with tensors of your own in the same file, such as a place in the data.
     pub fn save_with(&self, path: impl AsRef<Path>, extras: &HashMap<String, Tensor>) -> Result<()> {
-        self.state.core.team.enter(|turn| self.state.save(turn, path.as_ref(), extras))
+        self.state.setup.replication.group.enter(|guard| self.state.save(guard, path.as_ref(), extras))
     }
 
     /// Resumes from a file of [`save`](Self::save), on any devices. A file that is damaged, or is
@@ -164,59 +146,61 @@ impl<M: Replicate> Trainer<M> {
 
     /// As [`load`](Self::load). It returns the extras of [`save_with`](Self::save_with), on the CPU.
     pub fn load_with(&mut self, path: impl AsRef<Path>) -> Result<HashMap<String, Tensor>> {
-        let team = self.state.core.team.clone();
-        let weights: Vec<_> = self.instances.iter().map(|instance| &*instance.weights).collect();
-        team.enter(|turn| self.state.load(turn, &weights, path.as_ref()))
+        self.state.enter(|state, guard| state.load(guard, path.as_ref()))
     }
 
     /// Goes on from the model's weights, after they were changed from outside. Without this, steps
     /// are refused with [`Error::WeightsChanged`](crate::Error::WeightsChanged); on GPUs the host
     /// may learn of that up to two steps late, and those steps are not applied or counted.
     pub fn reload(&mut self) -> Result<()> {
-        let team = self.state.core.team.clone();
-        team.enter(|turn| self.state.reload(turn, None))
+        self.state.enter(|state, _| state.reload(None))
     }
 }
 
 impl State {
-    /// Waits for every device. One that has died may have passed garbage to the others.
-    fn synchronize(&self) -> Result<()> {
-        comm::synchronize(&self.core.team.devices)?;
-        if let Layout::Spread(spread) = &self.layout { spread.carriage.check() } else { Ok(()) }
+    fn enter<T>(&mut self, work: impl FnOnce(&mut Self, &GroupGuard<'_>) -> Result<T>) -> Result<T> {
+        self.setup.replication.group.clone().enter(|guard| work(self, guard))
     }
 
-    fn settle(&self) -> Result<Control> {
+    /// Waits for every device. One that has died may have passed garbage to the others.
+    fn synchronize(&self) -> Result<()> {
+        runtime::synchronize(&self.setup.replication.group.devices)?;
+        self.strategy.check()
+    }
+
+    fn settle(&self) -> Result<Decision> {
         self.synchronize().and_then(|()| self.status.settle())
     }
 
     fn unused(&self) -> Vec<String> {
-        let unused = self.parameters.iter().filter(|parameter| !parameter.was_used).map(|parameter| &parameter.name);
-        let mut names: Vec<String> = unused.chain(&self.strays).cloned().collect();
+        let unused = self.setup.trained.iter().zip(&self.status.was_used).filter(|(_, was_used)| !**was_used);
+        let mut names: Vec<String> = unused.map(|(trained, _)| &trained.name).chain(&self.strays).cloned().collect();
         names.sort();
         names
     }
 
-    fn reload(&mut self, turn: &Turn<'_>, changed: Option<Vec<usize>>) -> Result<()> {
+    /// Accepts the model's weights, of which the `changed` parameters, or all, are new.
+    fn reload(&mut self, changed: Option<Vec<usize>>) -> Result<()> {
         self.status.forgive()?;
-        seal::renew(&self.core, turn, changed)?;
-        if let Layout::Islands(islands) = &mut self.layout {
-            islands.start_round();
-        }
+        let replication = &self.setup.replication;
+        replication.group.run_wide(|| replication.fingerprint.accept(&replication.parameters, changed))?;
+        self.strategy.round().iter().for_each(|round| round.lock().restart());
         Ok(())
     }
 
-    /// Brings replicas and master weights up to the model, where something else has changed it.
-    fn catch_up(&mut self, turn: &Turn<'_>, weights: &[&Weights]) -> Result<()> {
-        let slots = &self.core.slots;
-        slots.send(turn, weights, Freshness::Versioned)?;
-        let versions = slots.versions();
-        for piece in self.shards.iter().flat_map(|shard| &shard.pieces).filter(|piece| piece.is_master_copy) {
-            let slot = self.parameters[piece.parameter].slot;
-            if self.seen[slot] != versions[slot] {
-                copy_into(&piece.weights, &piece.of(&slots.list[slot].source)?, turn.transport)?;
+    /// Copies to the replicas and the master weights whatever something else has changed in the model.
+    fn catch_up(&mut self, guard: &GroupGuard<'_>) -> Result<()> {
+        let parameters = &self.setup.replication.parameters;
+        parameters.send(guard, &self.setup.weights, Freshness::Versioned)?;
+        let versions = parameters.versions();
+        for piece in self.strategy.shards().iter().flat_map(|shard| &shard.pieces).filter(|piece| piece.is_master_copy)
+        {
+            let parameter = self.setup.trained[piece.trained].parameter;
+            if self.versions[parameter] != versions[parameter] {
+                copy_into(&piece.weights, &piece.within(self.setup.variable(piece.trained))?, guard.route)?;
             }
         }
-        self.seen = versions;
+        self.versions = versions;
         Ok(())
     }
 }

@@ -3,37 +3,38 @@
 use std::collections::VecDeque;
 
 use parking_lot::Mutex;
+use runtime::{Readback, warn};
 
-use crate::comm::Readback;
-use crate::comm::kernels::Control;
-use crate::error::{Error, Result, warn};
+use super::decision::Decision;
+use crate::error::{Error, Result};
 
 #[derive(Default)]
 struct Known {
     /// The decisions that are on their way, oldest first.
-    coming: VecDeque<Readback>,
-    last: Control,
+    pending: VecDeque<Readback>,
+    last: Decision,
     steps: usize,
     weights_changed: bool,
 }
 
-#[derive(Default)]
 pub(super) struct Status {
     known: Mutex<Known>,
-    /// Which of each shard's controls is the current one.
+    /// Which of each shard's two decisions is the last step's.
     pub parity: usize,
+    /// Whether each trained variable has ever had a gradient.
+    pub was_used: Vec<bool>,
 }
 
 impl Known {
     /// Takes in what has arrived, and waits until no more than `allowed` are on their way.
     fn read(&mut self, allowed: usize) -> Result<()> {
         while let Some(values) =
-            self.coming.front().map(|next| next.values(self.coming.len() > allowed)).transpose()?.flatten()
+            self.pending.front().map(|next| next.values(self.pending.len() > allowed)).transpose()?.flatten()
         {
-            self.coming.pop_front();
-            let now = Control::from_values(&values);
+            self.pending.pop_front();
+            let now = Decision::from_values(&values);
             if now.skipped > self.last.skipped && now.skipped.is_power_of_two() {
-                let step = self.steps - self.coming.len();
+                let step = self.steps - self.pending.len();
                 warn(&format!(
                     "step {step} was skipped on every device, because its gradient was not finite ({} so far)",
                     now.skipped
@@ -48,7 +49,7 @@ impl Known {
         Ok(())
     }
 
-    fn check(&mut self, allowed: usize) -> Result<Control> {
+    fn check(&mut self, allowed: usize) -> Result<Decision> {
         self.read(allowed)?;
         if self.weights_changed {
             // The steps still on their way were refused too, and must not stay counted.
@@ -60,6 +61,10 @@ impl Known {
 }
 
 impl Status {
+    pub fn new(trained: usize) -> Self {
+        Self { known: Mutex::default(), parity: 0, was_used: vec![false; trained] }
+    }
+
     pub fn steps(&self) -> usize {
         self.known.lock().steps
     }
@@ -74,28 +79,29 @@ impl Status {
         self.parity = 1 - self.parity;
         let known = self.known.get_mut();
         known.steps += 1;
-        known.coming.push_back(decision);
+        known.pending.push_back(decision);
         known.check(usize::MAX).map(drop)
     }
 
     /// Waits for every step.
-    pub fn settle(&self) -> Result<Control> {
+    pub fn settle(&self) -> Result<Decision> {
         self.known.lock().check(0)
     }
 
     /// As [`settle`](Self::settle), but changed weights are no error.
-    pub fn drain(&self) -> Result<Control> {
+    pub fn drain(&self) -> Result<Decision> {
         let mut known = self.known.lock();
         known.read(0).map(|()| known.last)
     }
 
+    /// Lets steps go on after the weights were changed from outside.
     pub fn forgive(&mut self) -> Result<()> {
         self.drain()?;
         self.known.get_mut().weights_changed = false;
         Ok(())
     }
 
-    pub fn restore(&mut self, steps: usize, last: Control) {
+    pub fn restore(&mut self, steps: usize, last: Decision) {
         *self.known.get_mut() = Known { steps, last, ..Known::default() };
     }
 }

@@ -1,142 +1,129 @@
-//! The caller's side of a training step: scatter, run the replicas, gather, commit.
+//! The training loop's one step, as the caller's thread runs it: scatter, replicate, apply, gather, commit.
 
 use std::sync::Arc;
 
 use candle_core::Tensor;
+use runtime::{Stream, warn};
 
-use super::optimizer::Orders;
-use super::replica::{Brief, Ending};
-use super::seal::{self, Print};
-use super::{Layout, Loss, State};
-use crate::comm::Lane;
-use crate::error::{Result, warn};
+use super::commit::Proposal;
+use super::context::StepContext;
+use super::replica::{Finished, MicroBatch};
+use super::{Loss, State};
+use crate::error::{Result, check_rate};
 use crate::gather::{Gather, Gradients, Joiner};
-use crate::replicate::{Buffers, Weights};
-use crate::scatter::{Scatter, Shards, cut, measure};
-use crate::split::Split;
-use crate::team::{Turn, phase};
+use crate::group::{GroupGuard, phase};
+use crate::mode::Mode;
+use crate::replicate::{Buffers, Merge};
+use crate::scatter::{Batch, Scatter, scatter_on};
 use crate::{Sum, Weighted};
 
 impl State {
     pub(super) fn step<I: Scatter, L: Loss, O: Gather>(
         &mut self,
-        turn: &Turn<'_>,
-        weights: &[&Weights],
+        guard: &GroupGuard<'_>,
         input: &I,
         f: impl Fn(usize, I::Shard) -> candle_core::Result<(L, O)> + Sync,
     ) -> Result<(Tensor, O::Output)> {
-        let (core, team) = (self.core.clone(), turn.team);
-        super::builder::check_rate("the learning rate", self.optimizer.rule.lr)?;
+        let setup = self.setup.clone();
+        check_rate("the learning rate", self.learning_rate)?;
         self.status.pace()?;
-        self.outer_step_if_due(turn)?;
+        self.strategy.between_steps(guard, &setup, &self.status)?;
 
-        let scattering = phase!(team, "scatter");
-        let batch = measure(input, core.dim)?;
-        let split = Split::new(batch.rows, &core.shares.lock(), self.micro_batches);
-        let shards = cut(input, core.dim, &split, &team.devices, turn.transport, Shards::Detached)?;
-        drop(scattering);
-        self.catch_up(turn, weights)?;
+        let shares = setup.replication.shares.lock().clone();
+        let (batch, shards) =
+            scatter_on(guard.group, input, setup.replication.dim, &shares, setup.micro_batches, Mode::Infer)?;
+        self.catch_up(guard)?;
 
-        let mut jobs: Vec<_> = (0..team.devices.len()).map(|rank| (rank, Vec::new())).collect();
-        split.0.iter().zip(shards).for_each(|(part, shard)| jobs[part.rank].1.push((part.rows.clone(), shard)));
-        // A resting replica still has optimizer state to update, unless the primary has it all.
-        jobs.retain(|(_, pieces)| !pieces.is_empty() || !matches!(self.layout, Layout::Shared));
-        let orders = Arc::new(Orders {
-            rules: self.parameters.iter().map(|parameter| self.optimizer.rule_for(parameter)).collect(),
-            max_norm: self.optimizer.max_norm,
+        let mut jobs: Vec<_> = guard.group.ranks().map(|rank| (rank, Vec::new())).collect();
+        batch.split.0.iter().zip(shards).for_each(|(part, shard)| jobs[part.rank].1.push((part.rows.clone(), shard)));
+        // A replica without rows still takes part if it has optimizer state to update.
+        jobs.retain(|(rank, shards)| !shards.is_empty() || *rank < self.strategy.shards().len());
+        let step = Arc::new(StepContext {
+            setup: setup.clone(),
+            learning_rate: self.learning_rate,
             parity: self.status.parity,
-            seal: match self.layout {
-                Layout::Spread(_) => seal::of(&core)?,
-                _ => seal::take(&core, turn, Print::Present)?,
-            },
+            active: batch.split.ranks().into(),
+            rounds: jobs.iter().map(|(_, shards)| shards.len()).max().unwrap_or(1),
         });
-        let rounds = jobs.iter().map(|(_, pieces)| pieces.len()).max().unwrap_or(1);
-        let brief = Brief { orders, split: &split, weights, active: split.ranks().into(), rounds };
-        let mut finished = turn.run(jobs, |seat, pieces| self.run_replica(seat, &brief, pieces, &f))?;
+        let mut finished = guard.run(jobs, |communicator, shards| {
+            self.run_replica(&step, communicator, shards, |shard| f(communicator.rank, shard))
+        })?;
 
-        let gathering = phase!(team, "gather");
-        let (mut losses, mut outputs, mut buffers, mut used, mut endings) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        let mut copies = std::mem::take(&mut finished[0].losses).into_iter();
-        for replica in finished {
-            for outcome in replica.outcomes {
-                losses.push((copies.next().unwrap_or(outcome.loss), outcome.weight));
-                outputs.push(outcome.output);
-                buffers.push(outcome.buffers);
-            }
-            used.extend(replica.used);
-            endings.push(replica.ending);
-        }
-        let mut joiner = Joiner::new(team.primary(), core.dim, Some((&split, batch)), Gradients::None, turn.transport);
-        let loss = match losses.iter().map(|(loss, weight)| Some(Weighted(loss.clone(), (*weight)?))).collect() {
-            Some(means) => joiner.field::<Weighted>("0", means)?,
-            None => joiner.field("0", losses.into_iter().map(|(loss, _)| Sum(loss)).collect())?,
-        };
-        let output = joiner.field("1", outputs)?;
-        let merge = Buffers::merge(&core.slots, &buffers, turn.transport)?;
-        drop(gathering);
+        let proposals = finished.iter_mut().filter_map(|replica| replica.proposal.take()).collect();
+        let used: Vec<usize> = finished.iter().flat_map(|replica| &replica.used).copied().collect();
+        let (loss, output, buffers) = self.gather(guard, &batch, finished)?;
 
-        self.commit(turn, &brief, endings)?;
-        merge.apply()?;
+        self.commit(guard, &step, proposals)?;
+        buffers.apply()?;
         self.note_used(&used);
-        if let Layout::Islands(islands) = &mut self.layout {
-            islands.count_step(&brief.active);
-            // The step itself has been applied. If this fails, it stays due, and the next step reports it.
-            if self.outer_step_if_due(turn).is_err() {
-                self.synchronize()?;
-            }
+        // The step itself has been applied. If this fails it stays due, and the next step reports it.
+        if self.strategy.between_steps(guard, &setup, &self.status).is_err() {
+            self.synchronize()?;
         }
         Ok((loss, output))
     }
 
-    fn commit(&mut self, turn: &Turn<'_>, brief: &Brief<'_>, endings: Vec<Ending>) -> Result<()> {
-        let (team, slots, orders) = (turn.team, &self.core.slots, &*brief.orders);
-        let (mut terms, mut scale, mut proposals) = (Vec::new(), 1.0, Vec::new());
-        for ending in endings {
-            match ending {
-                Ending::Terms(own, factor) => {
-                    terms.push(own);
-                    scale = factor;
-                }
-                Ending::Proposed(proposed) => proposals.push(proposed),
-            }
+    /// The whole batch's loss and output, and what the model's buffers are to become.
+    fn gather<O: Gather>(
+        &self,
+        guard: &GroupGuard<'_>,
+        batch: &Batch,
+        mut finished: Vec<Finished<O>>,
+    ) -> Result<(Tensor, O::Output, Merge)> {
+        let _phase = phase!(guard.group, "gather");
+        let mut copies = std::mem::take(&mut finished[0].losses);
+        copies.sort_by_key(|(rank, _)| *rank);
+        let mut micro_batches: Vec<MicroBatch<O>> =
+            finished.into_iter().flat_map(|replica| replica.micro_batches).collect();
+        for (micro_batch, (_, copy)) in micro_batches.iter_mut().zip(copies) {
+            micro_batch.loss = copy.wait()?;
         }
-        if proposals.is_empty() {
-            let (shard, _phase) = (&self.shards[0], phase!(team, "update"));
-            turn.run_wide(|| {
-                let (gradients, squares) = shard.sum_whole(&terms, scale)?;
-                shard.decide(&Lane::main(&shard.device)?, orders, squares, None, 0..1, true)?;
-                shard.commit(orders, &gradients)
-            })?;
+        let replication = &self.setup.replication;
+        let buffers =
+            Buffers::merge(&replication.parameters, micro_batches.iter().map(|one| &one.buffers), guard.route)?;
+        let mut joiner =
+            Joiner::new(guard.group, guard.group.primary(), replication.dim, Some(batch), Gradients::None, Mode::Infer);
+        let loss = match micro_batches.iter().map(|one| Some(Weighted(one.loss.clone(), one.weight?))).collect() {
+            Some(means) => joiner.field::<Weighted>("0", means)?,
+            None => joiner.field("0", micro_batches.iter().map(|one| Sum(one.loss.clone())).collect())?,
+        };
+        let output = joiner.field("1", micro_batches.into_iter().map(|one| one.output).collect())?;
+        Ok((loss, output, buffers))
+    }
+
+    /// `proposals` has one entry for each shard.
+    fn commit(&mut self, guard: &GroupGuard<'_>, step: &StepContext, proposals: Vec<Proposal>) -> Result<()> {
+        let group = guard.group;
+        let shards = self.strategy.shards();
+        let updates_model = self.strategy.round().is_none();
+        let commit = |rank: usize| proposals[rank].commit(step, rank, &shards[rank], rank == 0 && updates_model);
+        if shards.len() == 1 {
+            let _phase = phase!(group, "update");
+            group.run_wide(|| commit(0))?;
         } else {
-            turn.run_all(|seat| {
-                let (shard, proposed, lane) =
-                    (&self.shards[seat.rank], &proposals[seat.rank], Lane::main(&seat.device)?);
-                let (replica, _phase) = (brief.weights[seat.rank], phase!(team, "update", seat.rank));
-                if matches!(self.layout, Layout::Islands(_)) {
-                    shard.commit(orders, &proposed.gradients)?;
-                    self.masters_to_replica(shard, replica)?;
-                } else {
-                    proposed.commit(self, seat, orders, replica)?;
-                }
-                proposed.finish_line.iter().try_for_each(|event| lane.wait(event))
+            guard.run_all(|communicator| {
+                let _phase = phase!(group, "update", communicator.rank);
+                commit(communicator.rank)
             })?;
         }
-        if !matches!(self.layout, Layout::Islands(_)) {
-            let trained = || self.parameters.iter().map(|parameter| parameter.slot);
-            slots.changed(trained());
-            self.seen = slots.versions();
-            if matches!(self.layout, Layout::Spread(_)) {
-                brief.weights.iter().for_each(|weights| weights.caught_up(&self.seen, trained()));
-            } else {
-                seal::take(&self.core, turn, Print::Expected)?;
+        if updates_model {
+            let parameters = &self.setup.replication.parameters;
+            parameters.changed(self.setup.trained_parameters());
+            self.versions = parameters.versions();
+            for weights in &self.setup.weights[..shards.len()] {
+                weights.caught_up(&self.versions, self.setup.trained_parameters());
             }
         }
-        self.status.record(Lane::main(team.primary())?.read_later(self.shards[0].decision(orders))?)
+        self.status.record(Stream::main(group.primary())?.read_later(shards[0].decision(step))?)?;
+        if let Some(mut round) = self.strategy.round().map(|round| round.lock()) {
+            round.steps += 1;
+            step.active.iter().for_each(|&rank| round.has_worked[rank] = true);
+        }
+        Ok(())
     }
 
     fn note_used(&mut self, used: &[usize]) {
-        used.iter().for_each(|&parameter| self.parameters[parameter].was_used = true);
+        used.iter().for_each(|&trained| self.status.was_used[trained] = true);
         if self.status.steps() != 1 {
             return;
         }

@@ -1,0 +1,21 @@
+//! The CUDA back end.
+//!
+//! Work is ordered by this layer's own events, never by cudarc's tracking, which misses many of
+//! candle's writes. Every function leaves the thread's current context as it found it.
+#![allow(unsafe_code)]
+
+mod copy;
+mod driver;
+mod gpu;
+mod kernels;
+mod launch;
+mod links;
+#[cfg(feature = "nccl")]
+pub mod nccl;
+mod pinned;
+mod trace;
+
+pub use copy::Readback;
+pub use driver::{Event, Restore, Stream, is_per_thread, storage};
+pub use gpu::{Gpu, count};
+pub use links::link;

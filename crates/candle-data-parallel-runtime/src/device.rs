@@ -1,0 +1,125 @@
+//! Devices, with and without the `cuda` feature.
+#![cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+
+use candle_core::{Device, DeviceLocation};
+
+#[cfg(feature = "cuda")]
+use crate::cuda::{self, Gpu};
+use crate::{Result, invalid};
+
+/// The most devices that one list may name.
+pub const MAX_DEVICES: usize = 64;
+
+/// What joins two devices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Link {
+    /// They share their memory.
+    Local,
+    /// Peer access, which delivered a test pattern intact.
+    Peer,
+    /// No peer access: copies go through pinned host memory.
+    Host,
+    /// Peer access that corrupted a test pattern: copies go through pinned host memory.
+    Corrupt,
+}
+
+/// The number of a CUDA GPU; `None` for any other device.
+pub fn ordinal(device: &Device) -> Option<usize> {
+    match device.location() {
+        DeviceLocation::Cuda { gpu_id } => Some(gpu_id),
+        _ => None,
+    }
+}
+
+/// The device's name: `cpu` or `cuda:1`.
+pub fn label(device: &Device) -> String {
+    match device.location() {
+        DeviceLocation::Cpu => "cpu".into(),
+        DeviceLocation::Cuda { gpu_id } => format!("cuda:{gpu_id}"),
+        DeviceLocation::Metal { gpu_id } => format!("metal:{gpu_id}"),
+    }
+}
+
+/// The number of visible GPUs, which is 0 without the `cuda` feature.
+pub fn gpu_count() -> Result<usize> {
+    #[cfg(feature = "cuda")]
+    return cuda::count();
+    #[cfg(not(feature = "cuda"))]
+    Ok(0)
+}
+
+/// The crate's `nth` handle of a GPU: the same one on every call, usable from any thread.
+pub fn handle(ordinal: usize, nth: usize) -> Result<Device> {
+    if !cfg!(feature = "cuda") {
+        invalid!("cuda:{ordinal} needs GPU support: build with `--features cuda`, or use CPU replicas (`cpu,cpu`)");
+    }
+    match gpu_count()? {
+        0 => invalid!(
+            "cuda:{ordinal} does not exist: no GPU is visible; check `nvidia-smi`, or use CPU replicas (`cpu,cpu`)"
+        ),
+        #[cfg(feature = "cuda")]
+        count if ordinal < count => Gpu::get(ordinal)?.handle(nth),
+        count => invalid!(
+            "cuda:{ordinal} does not exist: the visible GPUs are 0 to {}; name those, or use `auto`",
+            count - 1
+        ),
+    }
+}
+
+/// Whether the handle means another stream on every thread, as those of `Device::new_cuda` do.
+pub fn is_per_thread(device: &Device) -> bool {
+    #[cfg(feature = "cuda")]
+    if let Device::Cuda(device) = device {
+        return cuda::is_per_thread(device);
+    }
+    false
+}
+
+/// Restores the thread's CUDA context when dropped.
+pub struct ContextGuard {
+    #[cfg(feature = "cuda")]
+    _restore: Option<cuda::Restore>,
+}
+
+/// Makes `device` current until the guard drops.
+///
+/// candle binds a context for each operation and never restores it, and a per-thread handle frees
+/// memory under whichever context is current. So any work on another GPU needs this guard.
+pub fn bind(device: &Device) -> ContextGuard {
+    ContextGuard {
+        // If the GPU cannot be bound, the work under the guard reports it.
+        #[cfg(feature = "cuda")]
+        _restore: ordinal(device).and_then(|ordinal| Gpu::get(ordinal).ok()?.bind().ok()),
+    }
+}
+
+/// Waits for all work on every device, and reports the first that has failed.
+pub fn synchronize(devices: &[Device]) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    return devices
+        .iter()
+        .filter_map(ordinal)
+        .map(|ordinal| Gpu::get(ordinal)?.synchronize())
+        .fold(Ok(()), Result::and);
+    #[cfg(not(feature = "cuda"))]
+    Ok(())
+}
+
+/// How bytes get from one device to another. The first call for a pair of GPUs tests their link.
+pub fn link(from: &Device, to: &Device) -> Result<Link> {
+    #[cfg(feature = "cuda")]
+    if let (Some(from), Some(to)) = (ordinal(from), ordinal(to)) {
+        return cuda::link(Gpu::get(from)?, Gpu::get(to)?);
+    }
+    Ok(Link::Local)
+}
+
+/// A GPU's product name, and its free and total bytes of memory.
+pub fn describe(device: &Device) -> Result<Option<(String, usize, usize)>> {
+    #[cfg(feature = "cuda")]
+    if let Some(ordinal) = ordinal(device) {
+        return Gpu::get(ordinal)?.describe().map(Some);
+    }
+    Ok(None)
+}

@@ -1,0 +1,87 @@
+//! Allocating tensors and moving them between devices.
+//!
+//! candle's own `to_device` races between GPUs and copies a view's whole storage, so it is used
+//! only for compact tensors on their way to the CPU.
+
+use candle_core::backend::BackendDevice;
+use candle_core::cpu_backend::CpuDevice;
+use candle_core::op::BackpropOp;
+use candle_core::{DType, Device, Shape, Storage, Tensor};
+
+use crate::{Event, Result, Stream, bind, invalid, label};
+
+/// The way that a copy takes from one GPU to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// A peer copy where the [`Link`](crate::Link) allows it, and through the host elsewhere.
+    Direct,
+    /// Through pinned host memory, without testing the link.
+    Host,
+}
+
+/// Memory whose values are unspecified until something fills it.
+pub fn storage(len: usize, dtype: DType, device: &Device) -> Result<Storage> {
+    match device {
+        Device::Cpu => Ok(Storage::Cpu(CpuDevice.zeros_impl(&len.into(), dtype)?)),
+        // Drivers without memory pools refuse an empty allocation.
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => crate::cuda::storage(device, dtype, len.max(1)),
+        other => invalid!("{} is not supported: use CUDA GPUs or CPU replicas", label(other)),
+    }
+}
+
+/// A tensor whose values are unspecified until something fills it.
+pub fn empty(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Tensor> {
+    allocate(shape.into(), dtype, device, false)
+}
+
+/// As [`empty`], but a leaf that gradients reach.
+pub fn variable(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Tensor> {
+    allocate(shape.into(), dtype, device, true)
+}
+
+fn allocate(shape: Shape, dtype: DType, device: &Device, is_variable: bool) -> Result<Tensor> {
+    Ok(Tensor::from_storage(storage(shape.elem_count(), dtype, device)?, shape, BackpropOp::none(), is_variable))
+}
+
+/// One dimension and no graph. For a contiguous tensor, this is a view of the same memory.
+pub fn flat(tensor: &Tensor) -> Result<Tensor> {
+    Ok(tensor.detach().reshape(tensor.elem_count())?)
+}
+
+/// Fills the contiguous `target` from `source`, which has its type and size, on any device. The
+/// copy is ordered with the main streams of both.
+pub fn copy_into(target: &Tensor, source: &Tensor, route: Route) -> Result<()> {
+    if target.elem_count() == 0 {
+        return Ok(());
+    }
+    let _context = bind(source.device());
+    let to = Stream::main(target.device())?;
+    if target.device().is_cpu() || source.device().is_cpu() {
+        return to.upload(target, &transfer(source, &Device::Cpu, route)?);
+    }
+    let source = source.detach().contiguous()?;
+    if target.device().same_device(source.device()) {
+        return to.copy(target, &source, &Event::default(), route);
+    }
+    let from = Stream::main(source.device())?;
+    to.copy(target, &source, &from.record()?, route)?;
+    // The source's stream may free or overwrite it next.
+    from.wait(&to.record()?)
+}
+
+/// The tensor on `device`, contiguous and without its graph. It is copied only if it must be.
+pub fn transfer(source: &Tensor, device: &Device, route: Route) -> Result<Tensor> {
+    let source = source.detach();
+    if source.device().same_device(device) && source.is_contiguous() {
+        return Ok(source);
+    }
+    if device.is_cpu() && source.elem_count() > 0 {
+        let _context = bind(source.device());
+        let compact = source.force_contiguous()?;
+        return Ok(compact.to_device(device)?);
+    }
+    let target = empty(source.shape(), source.dtype(), device)?;
+    copy_into(&target, &source, route)?;
+    Ok(target)
+}

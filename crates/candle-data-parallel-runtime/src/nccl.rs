@@ -1,0 +1,50 @@
+//! NCCL's collectives. Without the `nccl` feature, starting them is an error.
+#![cfg_attr(not(feature = "nccl"), allow(unused_variables))]
+
+use candle_core::{Device, Tensor};
+
+use crate::{Event, Result};
+
+/// A collective that runs in place on one buffer a rank. Rank `r` owns the `r`th of its equal parts.
+#[derive(Clone, Copy)]
+pub enum NcclOperation {
+    /// Each rank's own part becomes the sum of that part over all ranks.
+    ReduceScatter,
+    /// Each rank gets the parts that the others own.
+    AllGather,
+}
+
+/// One communicator for each of several GPUs.
+pub struct Nccl(
+    #[cfg(feature = "nccl")] crate::cuda::nccl::Communicators,
+    #[cfg(not(feature = "nccl"))] std::convert::Infallible,
+);
+
+impl Nccl {
+    /// Whether this build has NCCL.
+    pub const IS_AVAILABLE: bool = cfg!(feature = "nccl");
+
+    /// Connects distinct GPUs.
+    pub fn new(devices: &[Device]) -> Result<Self> {
+        #[cfg(feature = "nccl")]
+        return crate::cuda::nccl::Communicators::new(devices).map(Self);
+        #[cfg(not(feature = "nccl"))]
+        crate::invalid!("the `nccl` feature is off")
+    }
+
+    /// Queues `operation` for every rank, each after its event. Gives the point at which each is done.
+    pub fn run(&self, operation: NcclOperation, buffers: &[(Tensor, Event)]) -> Result<Vec<Event>> {
+        #[cfg(feature = "nccl")]
+        return self.0.run(operation, buffers);
+        #[cfg(not(feature = "nccl"))]
+        match self.0 {}
+    }
+
+    /// Call after a wait for the GPUs. Fails if the wait ended only because a collective was aborted.
+    pub fn check(&self) -> Result<()> {
+        #[cfg(feature = "nccl")]
+        return self.0.check();
+        #[cfg(not(feature = "nccl"))]
+        match self.0 {}
+    }
+}

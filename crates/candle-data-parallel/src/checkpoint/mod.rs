@@ -1,0 +1,206 @@
+//! A checkpoint as a file: safetensors with a format version and a checksum, replaced atomically.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File};
+use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use candle_core::{DType, Device, Tensor};
+use safetensors::View;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use crate::error::{Error, Result};
+
+const FORMAT: &str = "candle-data-parallel";
+const VERSION: u32 = 1;
+/// The checksum is that of the whole file with its own eight digits set to zero.
+const CHECKSUM_KEY: &[u8] = b"\"crc32\":\"";
+const BLANK: &str = "00000000";
+/// The header's length comes first, in this many bytes.
+const PREFIX: u64 = 8;
+
+fn refusal(path: &Path, reason: impl ToString) -> Error {
+    Error::Checkpoint { path: path.to_path_buf(), reason: reason.to_string() }
+}
+
+fn checksum_place(header: &[u8]) -> Option<std::ops::Range<usize>> {
+    let start = header.windows(CHECKSUM_KEY.len()).position(|window| window == CHECKSUM_KEY)? + CHECKSUM_KEY.len();
+    Some(start..start + BLANK.len()).filter(|place| place.end <= header.len())
+}
+
+/// Writes CPU tensors beside `path`, and then renames the file over it.
+pub(crate) fn write(
+    path: &Path,
+    tensors: &BTreeMap<String, Tensor>,
+    mut fields: HashMap<String, String>,
+) -> Result<()> {
+    fields.extend(
+        [("format", FORMAT), ("version", &VERSION.to_string()), ("crc32", BLANK)]
+            .map(|(key, value)| (key.into(), value.into())),
+    );
+    let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_path_buf());
+    // One fixed name, so that killed runs do not pile up files.
+    let mut partial = target.clone().into_os_string();
+    partial.push(".partial");
+    let partial = PathBuf::from(partial);
+    let replace = || {
+        let file = File::options().write(true).create(true).truncate(false).open(&partial)?;
+        if let Err(fs::TryLockError::WouldBlock) = file.try_lock() {
+            return Err("another trainer is saving to it".into());
+        }
+        let written = fill(&file, tensors, fields).and_then(|()| Ok(fs::rename(&partial, &target)?));
+        written.inspect_err(|_| drop(fs::remove_file(&partial)))
+    };
+    replace()
+        .map_err(|error| refusal(path, format!("could not be written ({error}); any earlier file is unchanged")))?;
+    // Makes the rename last through a power cut, where the system allows it.
+    let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    Ok(())
+}
+
+fn fill(
+    mut file: &File,
+    tensors: &BTreeMap<String, Tensor>,
+    fields: HashMap<String, String>,
+) -> std::result::Result<(), Box<dyn std::error::Error>> {
+    // Widest type first, so that every tensor is aligned.
+    let mut tensors: Vec<_> = tensors.iter().collect();
+    tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(Tensor::dtype(tensor).size_in_bytes()));
+    let mut end = 0;
+    let mut info = |tensor: &Tensor| {
+        end += tensor.data_len();
+        TensorInfo {
+            dtype: View::dtype(tensor),
+            shape: tensor.dims().to_vec(),
+            data_offsets: (end - tensor.data_len(), end),
+        }
+    };
+    let infos = tensors.iter().map(|(name, tensor)| (name.to_string(), info(tensor))).collect();
+    let mut header = serde_json::to_vec(&Metadata::new(Some(fields), infos)?)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+
+    file.set_len(0)?;
+    let mut writer = BufWriter::new(file);
+    let mut checksum = crc32fast::Hasher::new();
+    let mut put = |bytes: &[u8]| {
+        checksum.update(bytes);
+        writer.write_all(bytes)
+    };
+    put(&(header.len() as u64).to_le_bytes())?;
+    put(&header)?;
+    tensors.iter().try_for_each(|(_, tensor)| put(&tensor.data()))?;
+    writer.flush()?;
+    file.seek(SeekFrom::Start(PREFIX + checksum_place(&header).ok_or("the header has no checksum")?.start as u64))?;
+    write!(file, "{:08x}", checksum.finalize())?;
+    Ok(file.sync_all()?)
+}
+
+/// A checkpoint whose header and checksum have been checked, and whose tensors are still on disk.
+pub(crate) struct Reader {
+    path: PathBuf,
+    file: File,
+    metadata: Metadata,
+    data_start: u64,
+}
+
+impl Reader {
+    /// A header longer than `most_header_bytes` is refused unread.
+    pub fn open(path: &Path, most_header_bytes: u64) -> Result<Self> {
+        let unreadable = |error: std::io::Error| refusal(path, format!("could not be read ({error})"));
+        let mut file = File::open(path).map_err(unreadable)?;
+        let size = file.metadata().map_err(unreadable)?.len();
+        let mut prefix = [0; PREFIX as usize];
+        if size < PREFIX {
+            return Err(refusal(path, format!("is truncated, or is not a safetensors file: it has only {size} bytes")));
+        }
+        file.read_exact(&mut prefix).map_err(unreadable)?;
+        let header_len = u64::from_le_bytes(prefix);
+        if header_len > most_header_bytes.min(size - PREFIX) {
+            return Err(refusal(
+                path,
+                format!(
+                    "is truncated, or is not a checkpoint: it has {size} bytes, and claims a header of {header_len}"
+                ),
+            ));
+        }
+        let mut header = vec![0; header_len as usize];
+        file.read_exact(&mut header).map_err(unreadable)?;
+        let metadata = serde_json::from_slice(&header)
+            .map_err(|error| refusal(path, format!("is damaged, or is not a safetensors file ({error})")))?;
+        let reader = Self { path: path.to_path_buf(), file, metadata, data_start: PREFIX + header_len };
+
+        if reader.field::<String>("format").ok().as_deref() != Some(FORMAT) {
+            return Err(reader.refuse(
+                "was not written by `Trainer::save`: for plain weights, use `VarMap::load` and then `reload`",
+            ));
+        }
+        match reader.field::<u32>("version")? {
+            VERSION => {}
+            other => {
+                return Err(reader.refuse(format!(
+                    "has format version {other}, and this release reads {VERSION}: use a newer {FORMAT}"
+                )));
+            }
+        }
+        let expected = reader.data_start.saturating_add(reader.metadata.data_len() as u64);
+        if size != expected {
+            let how = if size < expected { "is truncated" } else { "was altered" };
+            return Err(reader.refuse(format!("{how}: it has {size} bytes, and its header describes {expected}")));
+        }
+        if let Some(place) = checksum_place(&header) {
+            header[place].copy_from_slice(BLANK.as_bytes());
+        }
+        let mut checksum = crc32fast::Hasher::new();
+        let mut block = vec![0; 1 << 16];
+        checksum.update(&prefix);
+        checksum.update(&header);
+        while let read @ 1.. = (&reader.file).read(&mut block).map_err(unreadable)? {
+            checksum.update(&block[..read]);
+        }
+        if reader.field::<String>("crc32")? != format!("{:08x}", checksum.finalize()) {
+            return Err(reader.refuse("was altered or damaged after it was saved: its checksum does not match"));
+        }
+        Ok(reader)
+    }
+
+    pub fn refuse(&self, reason: impl ToString) -> Error {
+        refusal(&self.path, reason)
+    }
+
+    pub fn field<T: FromStr>(&self, key: &str) -> Result<T> {
+        let text = self.metadata.metadata().as_ref().and_then(|fields| fields.get(key));
+        text.and_then(|text| text.parse().ok())
+            .ok_or_else(|| self.refuse(format!("is damaged: its `{key}` is missing or unreadable")))
+    }
+
+    /// A field that holds a JSON list.
+    pub fn list<T>(&self, key: &str, item: impl Fn(&serde_json::Value) -> Option<T>) -> Result<Vec<T>> {
+        let list = self.field::<serde_json::Value>(key)?.as_array().and_then(|items| items.iter().map(item).collect());
+        list.ok_or_else(|| self.refuse(format!("is damaged: its `{key}` is not the list that it should be")))
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.metadata.offset_keys()
+    }
+
+    /// The type and shape of a tensor.
+    pub fn describe(&self, name: &str) -> Option<(DType, &[usize])> {
+        let info = self.metadata.info(name)?;
+        Some((info.dtype.try_into().ok()?, &info.shape))
+    }
+
+    pub fn tensor(&self, name: &str) -> Result<Tensor> {
+        let (Some(info), Some((dtype, shape))) = (self.metadata.info(name), self.describe(name)) else {
+            return Err(self.refuse(format!("has no readable tensor `{name}`")));
+        };
+        let (start, end) = info.data_offsets;
+        let mut bytes = vec![0; end - start];
+        let read = (&self.file)
+            .seek(SeekFrom::Start(self.data_start + start as u64))
+            .and_then(|_| (&self.file).read_exact(&mut bytes));
+        read.map_err(|error| self.refuse(format!("could not be read ({error})")))?;
+        Ok(Tensor::from_raw_buffer(&bytes, dtype, shape, &Device::Cpu)?)
+    }
+}

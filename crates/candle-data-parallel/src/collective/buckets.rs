@@ -1,0 +1,184 @@
+//! Groups tensors into buckets, the units in which gradients travel, and orders them.
+//! An *item* is the index of a tensor. A *meeting* is a point inside a backward at which the replicas wait for
+//! each other, as in `SyncBatchNorm`.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{DType, Tensor};
+
+use crate::error::Result;
+use crate::group::Communicator;
+
+/// A bucket closes at this size. A tensor at least as large has one to itself, and is not copied.
+const BUCKET_BYTES: usize = 24 << 20;
+
+/// A run of one tensor's elements in a bucket.
+#[derive(Clone)]
+pub struct Segment {
+    pub item: usize,
+    pub elements: Range<usize>,
+    /// Where it starts in the bucket.
+    pub at: usize,
+}
+
+pub struct Bucket {
+    pub dtype: DType,
+    pub len: usize,
+    pub segments: Vec<Segment>,
+}
+
+pub struct Buckets {
+    pub list: Vec<Bucket>,
+    /// For each item, its buckets and its segment in each.
+    pub places: Vec<Vec<(usize, usize)>>,
+}
+
+/// What one replica's backward is going to produce.
+#[derive(Clone, Default)]
+pub struct Schedule {
+    /// The items that get a gradient, in the order in which they get it.
+    pub items: Vec<usize>,
+    /// If this backward meets other replicas on its way: after how many items each meeting comes.
+    pub meetings: Option<Vec<usize>>,
+}
+
+/// What the replicas have agreed to exchange.
+#[derive(Clone)]
+pub struct Plan {
+    /// Whether any replica has a gradient for each item.
+    pub used: Arc<[bool]>,
+    /// The buckets with a used item, in the order in which all replicas launch them.
+    pub order: Arc<[usize]>,
+    /// Whether a replica may wait for the others at a bucket while its backward is under way.
+    pub overlaps: bool,
+}
+
+impl Segment {
+    /// Its place in a tensor that holds its bucket.
+    pub fn within(&self, bucket: &Tensor) -> Result<Tensor> {
+        Ok(bucket.narrow(0, self.at, self.elements.len())?)
+    }
+}
+
+impl Bucket {
+    /// The most elements that one of `owners` gets.
+    pub fn part_len(&self, owners: usize) -> usize {
+        self.len.div_ceil(owners)
+    }
+}
+
+impl Buckets {
+    /// `items` are the types and sizes of tensors, roughly in the order of forward.
+    ///
+    /// The first ones get their gradients when backward is over, so nothing overlaps their travel. `cuts_tail`
+    /// cuts large ones among those into several buckets, so that one is summed while the next travels.
+    pub fn new(items: &[(DType, usize)], cuts_tail: bool) -> Self {
+        let mut buckets = Self { list: Vec::new(), places: vec![Vec::new(); items.len()] };
+        let mut open: HashMap<DType, usize> = HashMap::new();
+        let total: usize = items.iter().map(|&(dtype, len)| len * dtype.size_in_bytes()).sum();
+        let mut ahead = total;
+        for (item, &(dtype, len)) in items.iter().enumerate().rev().filter(|(_, (_, len))| *len > 0) {
+            let bytes = len * dtype.size_in_bytes();
+            ahead -= bytes;
+            if bytes >= BUCKET_BYTES {
+                let pieces = if cuts_tail && ahead < total / 5 { bytes.div_ceil(BUCKET_BYTES) } else { 1 };
+                let piece = len.div_ceil(pieces);
+                for start in (0..len).step_by(piece) {
+                    let bucket = buckets.start(dtype);
+                    buckets.add(bucket, item, start..len.min(start + piece));
+                }
+                continue;
+            }
+            let bucket = *open.entry(dtype).or_insert_with(|| buckets.start(dtype));
+            buckets.add(bucket, item, 0..len);
+            if buckets.list[bucket].len * dtype.size_in_bytes() >= BUCKET_BYTES {
+                open.remove(&dtype);
+            }
+        }
+        buckets
+    }
+
+    /// The number of elements of an item.
+    pub fn len_of(&self, item: usize) -> usize {
+        self.places[item].last().map_or(0, |&(bucket, segment)| self.list[bucket].segments[segment].elements.end)
+    }
+
+    fn start(&mut self, dtype: DType) -> usize {
+        self.list.push(Bucket { dtype, len: 0, segments: Vec::new() });
+        self.list.len() - 1
+    }
+
+    fn add(&mut self, index: usize, item: usize, elements: Range<usize>) {
+        let bucket = &mut self.list[index];
+        self.places[item].push((index, bucket.segments.len()));
+        let at = bucket.len;
+        bucket.len += elements.len();
+        bucket.segments.push(Segment { item, elements, at });
+    }
+
+    /// The position in `items` of each bucket's last one, and whether each item is among them.
+    fn full_at(&self, items: impl IntoIterator<Item = usize>) -> (Vec<Option<usize>>, Vec<bool>) {
+        let mut full_at = vec![None; self.list.len()];
+        let mut used = vec![false; self.places.len()];
+        for (position, item) in items.into_iter().enumerate() {
+            if !std::mem::replace(&mut used[item], true) {
+                self.places[item].iter().for_each(|&(bucket, _)| full_at[bucket] = Some(position));
+            }
+        }
+        (full_at, used)
+    }
+
+    /// Reorders items, from the order in which they are put to the one in which their sums arrive.
+    pub fn sort_by_arrival(&self, items: &mut [usize]) {
+        let (full_at, _) = self.full_at(items.iter().copied());
+        items.sort_by_key(|&item| self.places[item].last().map(|&(bucket, _)| full_at[bucket]));
+    }
+
+    /// Meets the other members, whose branches may have used other items in another order.
+    pub fn agree(&self, communicator: &Communicator, own: &Schedule) -> Result<Plan> {
+        let all = communicator.exchange(("the start of backward", 0), Arc::new(own.clone()))?;
+        let (full_at, used) = self.full_at(all.iter().flat_map(|schedule| &schedule.items).copied());
+        let mut order: Vec<usize> = (0..self.list.len()).filter(|&bucket| full_at[bucket].is_some()).collect();
+        order.sort_by_key(|&bucket| full_at[bucket]);
+        // Waiting at a bucket while another replica waits at a meeting would be a deadlock.
+        let meeting: Vec<_> = all.iter().filter(|schedule| schedule.meetings.is_some()).collect();
+        let overlaps =
+            meeting.windows(2).all(|pair| pair[0].items == pair[1].items && pair[0].meetings == pair[1].meetings);
+        Ok(Plan { used: used.into(), order: order.into(), overlaps })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FULL: usize = BUCKET_BYTES / 4;
+
+    fn layout(lens: &[usize], cuts_tail: bool) -> Vec<Vec<(usize, Range<usize>, usize)>> {
+        let buckets = Buckets::new(&lens.iter().map(|&len| (DType::F32, len)).collect::<Vec<_>>(), cuts_tail);
+        let describe = |segment: &Segment| (segment.item, segment.elements.clone(), segment.at);
+        buckets.list.iter().map(|bucket| bucket.segments.iter().map(describe).collect()).collect()
+    }
+
+    #[test]
+    fn small_tensors_share_a_bucket_from_the_last_on_and_a_large_one_is_alone() {
+        let expected = [vec![(4, 0..3, 0), (1, 0..FULL - 1, 3)], vec![(2, 0..FULL, 0)], vec![(0, 0..5, 0)]];
+        assert_eq!(layout(&[5, FULL - 1, FULL, 0, 3], false), expected);
+    }
+
+    #[test]
+    fn only_a_large_tensor_at_the_start_of_forward_is_cut() {
+        let expected = [[(1, 0..2 * FULL, 0)], [(0, 0..FULL, 0)], [(0, FULL..2 * FULL, 0)]];
+        assert_eq!(layout(&[2 * FULL, 2 * FULL], true), expected);
+    }
+
+    #[test]
+    fn a_sum_arrives_with_the_last_item_of_its_bucket() {
+        let buckets = Buckets::new(&[(DType::F32, 1), (DType::F64, 1), (DType::F32, 1)], false);
+        let mut items = [2, 1, 0];
+        buckets.sort_by_arrival(&mut items);
+        assert_eq!(items, [1, 2, 0]);
+    }
+}

@@ -1,0 +1,181 @@
+//! The distinct tensors of a model, and what each one is to the engine.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::AtomicU64;
+
+use candle_core::{DType, Device, Tensor, TensorId};
+use parking_lot::Mutex;
+use runtime::{bind, label};
+
+use super::{Replicate, Replicator};
+use crate::candle_internals::{backward_order, memory_of};
+use crate::error::{Result, contain, invalid};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Variable,
+    /// Forward writes it, so each replica has its own.
+    Buffer,
+    /// Computed from variables: sent on each call, and passes its gradient on.
+    Derived,
+    /// A variable that the model holds only through a derived tensor.
+    Indirect,
+    /// A detached view of a variable, which changes with it.
+    View,
+    Frozen,
+}
+
+pub(crate) struct Parameter {
+    pub name: String,
+    /// The model's own tensor.
+    pub source: Tensor,
+    pub role: Role,
+    /// Whether replicas need a real `Var` of it, and not just a tensor that gradients reach.
+    pub needs_var: bool,
+}
+
+impl Parameter {
+    /// Its type on replicas that compute in `dtype`.
+    pub fn dtype_under(&self, dtype: DType) -> DType {
+        if self.source.dtype().is_float() && self.role != Role::Buffer { dtype } else { self.source.dtype() }
+    }
+}
+
+pub(crate) struct Parameters {
+    pub list: Vec<Parameter>,
+    /// The model's own handle of the primary.
+    pub device: Device,
+    /// Whether a new replica comes from a `build` function, and not from the model as it is.
+    pub is_rebuilt: bool,
+    /// Raised whenever the crate itself changes a tensor. Never 0.
+    pub(super) versions: Mutex<Vec<u64>>,
+    /// The bytes that have been copied to replicas.
+    pub bytes_sent: AtomicU64,
+}
+
+/// The parameters found so far.
+#[derive(Default)]
+pub(super) struct Survey {
+    pub list: Vec<Parameter>,
+    pub is_rebuilt: bool,
+    by_id: HashMap<TensorId, usize>,
+    names: HashSet<String>,
+}
+
+impl Survey {
+    /// The parameter of `tensor`, under the first of `names` that is free.
+    pub fn note(&mut self, tensor: &Tensor, names: [String; 2]) -> &mut Parameter {
+        let index = *self.by_id.entry(tensor.id()).or_insert(self.list.len());
+        if index == self.list.len() {
+            let numbered = (2..).map(|number| format!("{}#{number}", names[1]));
+            let name =
+                names.iter().cloned().chain(numbered).find(|name| !self.names.contains(name)).unwrap_or_default();
+            self.names.insert(name.clone());
+            let role = match (tensor.is_variable(), tensor.track_op()) {
+                (true, _) => Role::Variable,
+                (false, true) => Role::Derived,
+                (false, false) => Role::Frozen,
+            };
+            self.list.push(Parameter { name, source: tensor.clone(), role, needs_var: false });
+        }
+        &mut self.list[index]
+    }
+
+    /// Settles the roles that depend on other parameters.
+    fn finish(&mut self) {
+        for index in 0..self.list.len() {
+            let Parameter { name, source, role: Role::Derived, .. } = &self.list[index] else { continue };
+            let name = format!("(behind {name})");
+            let variables: Vec<Tensor> =
+                backward_order(source).into_iter().filter(|node| node.is_variable()).cloned().collect();
+            if variables.is_empty() {
+                self.list[index].role = Role::View;
+            }
+            for variable in variables {
+                if !self.by_id.contains_key(&variable.id()) {
+                    self.note(&variable, [name.clone(), name.clone()]).role = Role::Indirect;
+                }
+            }
+        }
+        let changing: HashSet<_> = self
+            .list
+            .iter()
+            .filter(|parameter| parameter.role != Role::Frozen)
+            .map(|parameter| memory_of(&parameter.source))
+            .collect();
+        for parameter in self
+            .list
+            .iter_mut()
+            .filter(|parameter| parameter.role == Role::Frozen && changing.contains(&memory_of(&parameter.source)))
+        {
+            parameter.role = Role::View;
+        }
+    }
+}
+
+impl Parameters {
+    /// Lists the tensors of `model`, which must all be on the GPU of `primary`, or all on the CPU.
+    pub fn survey(model: &impl Replicate, primary: &Device) -> Result<Self> {
+        let mut survey = Survey::default();
+        let _context = bind(primary);
+        contain(|| model.replicate(&mut Replicator::surveying(&mut survey, primary)).map(drop))?;
+        survey.finish();
+        let held = || survey.list.iter().filter(|parameter| parameter.role != Role::Indirect);
+        let device = held().next().map_or(primary, |parameter| parameter.source.device()).clone();
+        for Parameter { name, source, .. } in held() {
+            let is_on = label(source.device());
+            let should_be = label(primary);
+            if is_on != should_be {
+                invalid!(
+                    "the model's `{name}` is on {is_on}, but the primary, the first of `devices`, is {should_be}: \
+                     build the model on `devices[0]`, or put its device first"
+                );
+            }
+            if !source.device().same_device(&device) {
+                invalid!(
+                    "the model's `{name}` is on another handle of {is_on} than its other tensors, and candle does not \
+                     order work between handles: make one `Device`, and build the whole model on it"
+                );
+            }
+        }
+        let versions = Mutex::new(vec![1; survey.list.len()]);
+        Ok(Self { list: survey.list, device, is_rebuilt: survey.is_rebuilt, versions, bytes_sent: AtomicU64::new(0) })
+    }
+
+    /// Refuses a `model` that has gained a variable, which nothing would train or send to the replicas.
+    pub fn check_no_new_variable(&self, model: &impl Replicate) -> Result<()> {
+        if self.is_rebuilt {
+            return Ok(());
+        }
+        let ids = self.ids();
+        let is_new =
+            |parameter: &Parameter| parameter.source.is_variable() && !ids.contains_key(&parameter.source.id());
+        match Self::survey(model, &self.device)?.list.into_iter().find(is_new) {
+            Some(Parameter { name, .. }) => invalid!(
+                "`for_each_mut` put a new variable in `{name}`, which the replicas do not share: use `into_module`, and wrap \
+                 the model again"
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// The parameter of each of the model's own tensors.
+    pub fn ids(&self) -> HashMap<TensorId, usize> {
+        self.list.iter().enumerate().map(|(index, parameter)| (parameter.source.id(), index)).collect()
+    }
+
+    pub fn with_role(&self, role: Role) -> impl Iterator<Item = (usize, &Parameter)> {
+        self.list.iter().enumerate().filter(move |(_, parameter)| parameter.role == role)
+    }
+
+    pub fn versions(&self) -> Vec<u64> {
+        self.versions.lock().clone()
+    }
+
+    /// Records that the listed variables have changed, and with them any views of variables.
+    pub fn changed(&self, variables: impl IntoIterator<Item = usize>) {
+        let views = self.with_role(Role::View).chain(self.with_role(Role::Derived)).map(|(index, _)| index);
+        let mut versions = self.versions.lock();
+        variables.into_iter().chain(views).for_each(|index| versions[index] += 1);
+    }
+}

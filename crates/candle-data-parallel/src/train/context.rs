@@ -1,0 +1,59 @@
+//! What every rank knows of a trainer, and of one of its steps.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Tensor};
+
+use crate::optim::optimizer::Optimizer;
+use crate::replicate::{Replication, Weights};
+
+/// A variable that the trainer updates. Gradients and state are indexed by its place in [`Setup::trained`].
+pub(super) struct Trained {
+    /// Its index among the model's parameters.
+    pub parameter: usize,
+    pub name: String,
+    pub decays: bool,
+    pub lr_scale: f64,
+}
+
+/// What is fixed when a trainer is built.
+pub(super) struct Setup {
+    pub replication: Arc<Replication>,
+    /// The replicas that steps run, by rank.
+    pub weights: Vec<Arc<Weights>>,
+    pub trained: Vec<Trained>,
+    /// For each of the model's parameters, its place in `trained`.
+    pub trained_index: Vec<Option<usize>>,
+    pub optimizer: Arc<dyn Optimizer>,
+    pub max_norm: Option<f64>,
+    pub micro_batches: usize,
+    /// The type of the replicas' weights, if it is not the model's.
+    pub compute_dtype: Option<DType>,
+}
+
+impl Setup {
+    /// The model's own tensor of a trained variable.
+    pub fn variable(&self, trained: usize) -> &Tensor {
+        &self.replication.parameters.list[self.trained[trained].parameter].source
+    }
+
+    pub fn variables(&self) -> impl Iterator<Item = &Tensor> {
+        (0..self.trained.len()).map(|trained| self.variable(trained))
+    }
+
+    /// Their indices among the model's parameters.
+    pub fn trained_parameters(&self) -> impl Iterator<Item = usize> {
+        self.trained.iter().map(|trained| trained.parameter)
+    }
+}
+
+pub(super) struct StepContext {
+    pub setup: Arc<Setup>,
+    pub learning_rate: f64,
+    /// Which of each shard's two decisions is the last step's. This step writes the other.
+    pub parity: usize,
+    /// The ranks that have rows.
+    pub active: Arc<[usize]>,
+    /// The most micro-batches that any of them has.
+    pub rounds: usize,
+}

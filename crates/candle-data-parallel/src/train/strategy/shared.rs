@@ -1,0 +1,52 @@
+//! One device, or CPU replicas: all gradients are in one memory, and one optimizer updates the model in place.
+
+use std::sync::Arc;
+
+use runtime::Stream;
+
+use super::{Reduction, Strategy, after_backward};
+use crate::collective::Schedule;
+use crate::error::Result;
+use crate::group::Communicator;
+use crate::train::commit::Proposal;
+use crate::train::context::{Setup, StepContext};
+use crate::train::shard::{Gradients, Shard};
+
+pub(super) struct Shared(Shard);
+
+impl Shared {
+    pub fn start(setup: &Setup) -> Result<Arc<dyn Strategy>> {
+        let primary = setup.replication.group.primary();
+        Ok(Arc::new(Self(Shard::whole(setup, primary, |trained| setup.variable(trained), 1)?)))
+    }
+}
+
+impl Strategy for Shared {
+    fn shards(&self) -> &[Shard] {
+        std::slice::from_ref(&self.0)
+    }
+
+    fn reduce(
+        self: Arc<Self>,
+        step: Arc<StepContext>,
+        communicator: &Communicator,
+        _: &Schedule,
+        scale: f64,
+    ) -> Result<Box<dyn Reduction>> {
+        let communicator = communicator.clone();
+        Ok(after_backward(&step.setup.clone(), move |own| {
+            let topic = ("the end of backward", 0);
+            communicator.post(topic, own);
+            if communicator.rank > 0 {
+                return Ok(None);
+            }
+            let ranks: Vec<Gradients> = communicator.collect(topic)?;
+            step.setup.replication.group.run_wide(|| {
+                let mut squares = 0;
+                let gradients = self.0.sum_whole(&ranks, scale, &mut squares)?;
+                self.0.decide(&step, &communicator.among([0]), &Stream::main(&self.0.device)?, squares, false)?;
+                Ok(Some(Proposal::whole(gradients, Vec::new())))
+            })
+        }))
+    }
+}
