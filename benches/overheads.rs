@@ -55,7 +55,8 @@ fn interleave(
 fn one_call(devices: &[Device], dilation: f64) -> Result<()> {
     const WIDTHS: [usize; 3] = [8, 16, 8];
     println!("one forward call of an 8-16-8 network, 4 rows a device");
-    let (vars, x) = (VarMap::new(), seeded::normal(0, (4 * devices.len(), 8))?);
+    let vars = VarMap::new();
+    let x = seeded::normal(0, (4 * devices.len(), 8))?;
     let dp = DataParallel::new(
         Mlp::new(&WIDTHS, seeded::var_builder(&vars, 0, DType::F32, &devices[0]))?,
         devices.to_vec(),
@@ -79,8 +80,8 @@ fn one_call(devices: &[Device], dilation: f64) -> Result<()> {
         })?;
         Ok(Tensor::cat(&outputs, 0).map(drop)?)
     };
-    let (mut forward, mut infer) =
-        (|| Ok(dp.forward(&x).map(drop)?), || Ok(dp.infer(&x, |m, x| m.forward(&x)).map(drop)?));
+    let mut forward = || Ok(dp.forward(&x).map(drop)?);
+    let mut infer = || Ok(dp.infer(&x, |m, x| m.forward(&x)).map(drop)?);
     let mut plain = || Ok(dp.module().forward(&x.narrow(0, 0, 4)?).map(drop)?);
     let mut methods: Vec<(&str, &mut dyn FnMut() -> Result<()>)> =
         vec![("forward", &mut forward), ("infer", &mut infer)];
@@ -136,13 +137,15 @@ fn growth() -> Result<()> {
 }
 
 fn growth_case(tensors: usize, rows: usize, count: usize) -> Result<()> {
-    let (idle, x) = (resident_mib(), seeded::normal(0, (rows, 16))?);
+    let idle = resident_mib();
+    let x = seeded::normal(0, (rows, 16))?;
     let model =
         (0..tensors).map(|_| Ok(Var::ones(16, DType::F32, &Device::Cpu)?.into_inner())).collect::<Result<Vec<_>>>()?;
     let loss = |model: &Vec<Tensor>, x: Tensor| model.iter().try_fold(x, |h, scale| h.broadcast_mul(scale))?.mean_all();
     let start = Instant::now();
     let dp = DataParallel::new(model, devices::cpu(count), 0)?;
-    let (mut trainer, wrap) = (dp.trainer().sgd(1e-6).build()?, start.elapsed());
+    let mut trainer = dp.trainer().sgd(1e-6).build()?;
+    let wrap = start.elapsed();
     let best = |work: &mut dyn FnMut() -> Result<()>| {
         (0..5).try_fold(f64::MAX, |best, _| {
             let start = Instant::now();
@@ -151,8 +154,8 @@ fn growth_case(tensors: usize, rows: usize, count: usize) -> Result<()> {
     };
     let call = || dp.call(&x, |m, x| Ok(candle_data_parallel::Mean(loss(m, x)?)));
     let memory = call().map(|_graph| resident_mib().zip(idle).map_or(f64::NAN, |(now, idle)| now - idle))?;
-    let (call, step) =
-        (best(&mut || Ok(call()?.backward().map(drop)?))?, best(&mut || Ok(trainer.step(&x, loss).map(drop)?))?);
+    let call = best(&mut || Ok(call()?.backward().map(drop)?))?;
+    let step = best(&mut || Ok(trainer.step(&x, loss).map(drop)?))?;
     println!(
         "  {tensors:>5} tensors {rows:>5} rows {count:>3} devices {:>8.1} {call:>8.1} {step:>8.1} {memory:>7.0}",
         wrap.as_secs_f64() * 1e3

@@ -11,7 +11,7 @@ use candle_core::{DType, Device, Module, Result, Tensor, Var};
 use candle_nn::{Optimizer, VarBuilder};
 
 use crate::collectives::{AllReduce, Hook, Meeting};
-use crate::methods::{MAX_NORM, Method, adamw};
+use crate::method::{MAX_NORM, Method, adamw};
 use crate::workload::{Workload, loss};
 
 const BUCKET_ELEMENTS: usize = (25 << 20) / 4;
@@ -38,7 +38,8 @@ fn on_gradient(index: usize, gradient: &Tensor) -> Result<Option<Tensor>> {
             ORDER.with_borrow_mut(|order| order.push(index));
             return Ok(None);
         };
-        let ((bucket, last), offset) = (&buckets[places[index].0], places[index].1);
+        let (bucket, last) = &buckets[places[index].0];
+        let offset = places[index].1;
         bucket.slice_set(&gradient.flatten_all()?, 0, offset)?;
         if *last == index {
             all_reduce.start(bucket)?;
@@ -49,7 +50,10 @@ fn on_gradient(index: usize, gradient: &Tensor) -> Result<Option<Tensor>> {
 
 /// Buckets in the order of a first backward, as DDP rebuilds them.
 fn make_reducer(all_reduce: AllReduce, vars: &[Var]) -> Result<Reducer> {
-    let (mut places, mut buckets, mut len, order) = (vec![(0, 0); vars.len()], Vec::new(), 0, ORDER.take());
+    let mut places = vec![(0, 0); vars.len()];
+    let mut buckets = Vec::new();
+    let mut len = 0;
+    let order = ORDER.take();
     for &index in &order {
         places[index] = (buckets.len(), len);
         len += vars[index].elem_count();
@@ -101,10 +105,11 @@ impl Rank {
             |(index, var): (usize, &Var)| var.apply_op1(Hook(move |gradient: &Tensor| on_gradient(index, gradient)));
         let hooked = vars.iter().enumerate().map(hook).collect::<Result<Vec<_>>>()?;
         let tensors: HashMap<_, _> = names.into_iter().zip(hooked.clone()).collect();
-        let (model, mut optimizer) =
-            (workload.build(VarBuilder::from_tensors(tensors, DType::F32, &self.device))?, adamw(&map)?);
+        let model = workload.build(VarBuilder::from_tensors(tensors, DType::F32, &self.device))?;
+        let mut optimizer = adamw(&map)?;
         let backward = || {
-            let (x, y) = (self.batch.0.to_device(&self.device)?, self.batch.1.to_device(&self.device)?);
+            let x = self.batch.0.to_device(&self.device)?;
+            let y = self.batch.1.to_device(&self.device)?;
             (loss(&model.forward(&x)?, &y)? / self.ranks as f64)?.backward().map(drop)
         };
         backward()?;
@@ -133,10 +138,12 @@ pub struct Ddp {
 
 impl Ddp {
     pub fn new(workload: Workload, devices: &[Device], (x, y): &(Tensor, Tensor), clips: bool) -> Result<Self> {
-        let (meeting, (report, done)) = (Meeting::new(devices)?, mpsc::channel());
+        let meeting = Meeting::new(devices)?;
+        let (report, done) = mpsc::channel();
         let mut ddp = Self { orders: Vec::new(), done, threads: Vec::new() };
         for (rank, device) in devices.iter().cloned().enumerate() {
-            let ((sender, orders), batch) = (mpsc::channel(), (workload.shard(x, rank)?, workload.shard(y, rank)?));
+            let (sender, orders) = mpsc::channel();
+            let batch = (workload.shard(x, rank)?, workload.shard(y, rank)?);
             let rank = Rank {
                 rank,
                 ranks: devices.len(),

@@ -2,6 +2,7 @@
 
 mod collectives;
 mod ddp;
+mod method;
 mod methods;
 mod plot;
 mod torch_dp;
@@ -18,7 +19,8 @@ use common::cli::{self, positive};
 use common::simulator;
 use serde::{Deserialize, Serialize};
 
-use crate::methods::{Kind, Method, Setup};
+use crate::method::Method;
+use crate::methods::{Kind, Setup};
 use crate::workload::{Name, Workload};
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -150,7 +152,8 @@ fn measure(args: &Args) -> Result<Report> {
     let mut entries = args.methods.iter().map(|&kind| prepare(kind, &setup)).collect::<Result<Vec<_>>>()?;
     for _ in 0..args.samples {
         for entry in &mut entries {
-            let (steps, start) = (entry.kind.steps_in_a_timing(args.steps), Instant::now());
+            let steps = entry.kind.steps_in_a_timing(args.steps);
+            let start = Instant::now();
             entry.method.run(steps)?;
             entry.method.synchronize()?;
             entry.times.push(start.elapsed().as_secs_f64() * 1e3 / steps as f64 / dilation.unwrap_or(1.0));
@@ -164,7 +167,8 @@ fn measure(args: &Args) -> Result<Report> {
         times.sort_by(f64::total_cmp);
         let median_ms = (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2.0;
         let rows_per_second = (kind.devices(&setup).len() * setup.workload.rows) as f64 * 1e3 / median_ms;
-        let (min_ms, max_ms) = (times[0], times[times.len() - 1]);
+        let min_ms = times[0];
+        let max_ms = times[times.len() - 1];
         methods.push(Row {
             method: name_of(kind),
             median_ms,
@@ -206,8 +210,9 @@ fn print(report: &Report) {
     );
     for row in &report.methods {
         let range = format!("{:.1} to {:.1}", row.min_ms, row.max_ms);
-        let (speed_up, peak, waits) =
-            (optional(row.speed_up, 2), optional(row.peak_mib, 0), optional(row.host_waits, 0));
+        let speed_up = optional(row.speed_up, 2);
+        let peak = optional(row.peak_mib, 0);
+        let waits = optional(row.host_waits, 0);
         println!(
             "{:<14}{:>10.2}{range:>20}{:>10.0}{speed_up:>10}{peak:>10}{waits:>7}",
             row.method, row.median_ms, row.rows_per_second

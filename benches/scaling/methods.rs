@@ -1,4 +1,4 @@
-//! The methods that use plain candle or this crate's public API.
+//! The list of methods, and those that use plain candle or this crate's public API.
 
 use anyhow::Result;
 use candle_core::{DType, Device, Module, Tensor};
@@ -7,10 +7,9 @@ use candle_nn::{AdamW, Optimizer, ParamsAdamW, VarMap};
 use common::seeded;
 
 use crate::ddp::Ddp;
+use crate::method::{MAX_NORM, Method, adamw};
 use crate::torch_dp::TorchDp;
 use crate::workload::{Net, Workload, loss};
-
-pub const MAX_NORM: f64 = 1.0;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Kind {
@@ -37,17 +36,6 @@ pub struct Setup {
     pub shares: Vec<f64>,
 }
 
-pub trait Method {
-    fn run(&mut self, steps: usize) -> Result<()>;
-
-    /// Waits for every device.
-    fn synchronize(&mut self) -> Result<()>;
-
-    fn profile(&mut self) -> Result<Option<Profile>> {
-        Ok(None)
-    }
-}
-
 impl Kind {
     /// The devices whose rows make up the batch.
     pub fn devices(self, setup: &Setup) -> &[Device] {
@@ -59,7 +47,8 @@ impl Kind {
     }
 
     pub fn build(self, setup: &Setup) -> Result<Box<dyn Method>> {
-        let (workload, devices) = (setup.workload, self.devices(setup));
+        let workload = setup.workload;
+        let devices = self.devices(setup);
         let batch = workload.batch(devices.len())?;
         Ok(match self {
             Self::Single | Self::SingleAll => {
@@ -73,10 +62,6 @@ impl Kind {
     }
 }
 
-pub fn adamw(vars: &VarMap) -> candle_core::Result<AdamW> {
-    AdamW::new(vars.all_vars(), ParamsAdamW::default())
-}
-
 struct Single {
     model: Net,
     optimizer: AdamW,
@@ -87,7 +72,8 @@ struct Single {
 impl Method for Single {
     fn run(&mut self, steps: usize) -> Result<()> {
         for _ in 0..steps {
-            let (x, y) = (self.batch.0.to_device(&self.device)?, self.batch.1.to_device(&self.device)?);
+            let x = self.batch.0.to_device(&self.device)?;
+            let y = self.batch.1.to_device(&self.device)?;
             self.optimizer.backward_step(&loss(&self.model.forward(&x)?, &y)?)?;
         }
         Ok(())
@@ -112,7 +98,9 @@ struct Wrapped {
 
 impl Wrapped {
     fn new(kind: Kind, setup: &Setup, batch: (Tensor, Tensor)) -> Result<Self> {
-        let (workload, devices, vars) = (setup.workload, kind.devices(setup), VarMap::new());
+        let workload = setup.workload;
+        let devices = kind.devices(setup);
+        let vars = VarMap::new();
         let vb = seeded::var_builder(&vars, 0, DType::F32, &devices[0]);
         let mut dp = DataParallel::from_builder(vb, devices.to_vec(), workload.dim, move |vb| workload.build(vb))?;
         dp.set_transport(setup.transport)?;

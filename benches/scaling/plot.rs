@@ -40,8 +40,8 @@ pub fn svg(reports: &[Report]) -> Result<String> {
     )?;
     for (panel, workload) in workloads.iter().enumerate() {
         let left = 45.0 + PANEL * panel as f64;
-        let (x, y) =
-            (|devices: f64| left + SIDE * devices / most, |speed_up: f64| 50.0 + SIDE * (1.0 - speed_up / top));
+        let x = |devices: f64| left + SIDE * devices / most;
+        let y = |speed_up: f64| 50.0 + SIDE * (1.0 - speed_up / top);
         writeln!(svg, r#"<text x="{left}" y="42" font-weight="bold">{workload}</text>"#)?;
         for tick in (0..=top as usize).step_by(2) {
             writeln!(

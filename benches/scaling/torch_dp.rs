@@ -9,7 +9,7 @@ use candle_core::{DType, Device, Module, Result, Tensor, Var};
 use candle_nn::{AdamW, Optimizer, VarBuilder};
 
 use crate::collectives::{Hook, Rooted, move_to};
-use crate::methods::{Method, adamw};
+use crate::method::{Method, adamw};
 use crate::workload::{Net, Workload, loss};
 
 pub struct TorchDp {
@@ -91,7 +91,8 @@ impl TorchDp {
             |(rank, device)| move_to(&gradient.narrow(workload.dim, rank * workload.rows, workload.rows)?, device);
         let seeds = devices.iter().enumerate().map(shard).collect::<Result<Vec<_>>>()?;
         let gradients = on_threads(devices.len(), |rank| {
-            let ((output, weights), seed) = (&replicas[rank], seeds[rank].clone());
+            let (output, weights) = &replicas[rank];
+            let seed = seeds[rank].clone();
             let mut store = output.apply_op1(Hook(move |_: &Tensor| Ok(Some(seed.clone()))))?.backward()?;
             pack(weights.iter().filter_map(|weight| store.remove(weight)))
         })?;
