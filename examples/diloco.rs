@@ -66,7 +66,8 @@ fn train(args: &Args, devices: &[Device], corpus: &Corpus, name: &str, diloco: O
     let reader = |index| all.shard(index, devices.len()).map(|shard| (0..).flat_map(move |epoch| shard.epoch(epoch)));
     let mut readers = (0..devices.len()).map(reader).collect::<Result<Vec<_>, _>>()?;
     let steps = args.rounds * args.inner_steps;
-    let (progress, started) = (Progress::new(name, steps), Instant::now());
+    let progress = Progress::new(name, steps);
+    let started = Instant::now();
     for step in 1..=steps {
         let indices: Vec<usize> = readers.iter_mut().flat_map(|reader| reader.take(args.rows)).collect();
         let loss = trainer.step(sequences(&corpus.train, &indices, args.bptt)?, loss)?;
@@ -79,8 +80,9 @@ fn train(args: &Args, devices: &[Device], corpus: &Corpus, name: &str, diloco: O
         tokens as f64 / started.elapsed().as_secs_f64()
     ));
 
-    let (_hold, held_out, mut total) =
-        (dp.hold_weights()?, Sampler::new((corpus.held_out.len() - 1) / args.bptt).epoch(0), 0.0);
+    let _hold = dp.hold_weights()?;
+    let held_out = Sampler::new((corpus.held_out.len() - 1) / args.bptt).epoch(0);
+    let mut total = 0.0;
     for indices in held_out.chunks(devices.len() * args.rows) {
         total += f64::from(dp.infer(sequences(&corpus.held_out, indices, args.bptt)?, loss)?.to_scalar::<f32>()?)
             * indices.len() as f64;
@@ -89,15 +91,14 @@ fn train(args: &Args, devices: &[Device], corpus: &Corpus, name: &str, diloco: O
 }
 
 fn run(args: &Args) -> Result<ExitCode> {
-    let (devices, corpus) = (args.common.devices()?, args.source.load()?);
+    let devices = args.common.devices()?;
+    let corpus = args.source.load()?;
     let is_enough = (corpus.train.len() - 1) / args.bptt >= devices.len() && corpus.held_out.len() > args.bptt;
     ensure!(is_enough, "the text is too short for --bptt {} on {} devices", args.bptt, devices.len());
     let settings =
         DiLoCo { inner_steps: args.inner_steps, outer_lr: args.outer_lr, outer_momentum: args.outer_momentum };
-    let (diloco, synchronous) = (
-        train(args, &devices, &corpus, "DiLoCo", Some(settings))?,
-        train(args, &devices, &corpus, "synchronous", None)?,
-    );
+    let diloco = train(args, &devices, &corpus, "DiLoCo", Some(settings))?;
+    let synchronous = train(args, &devices, &corpus, "synchronous", None)?;
     println!(
         "perplexity {diloco:.3} with DiLoCo after {} exchanges, against {synchronous:.3} after {} and {:.3} for a unigram model",
         args.rounds,

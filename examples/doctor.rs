@@ -38,7 +38,8 @@ impl Report {
         self.say("devices");
         let mut entries = Vec::new();
         for (index, device) in devices.iter().enumerate() {
-            let (name, gib) = (devices::name(device), |bytes: usize| bytes as f64 / f64::from(1 << 30));
+            let name = devices::name(device);
+            let gib = |bytes: usize| bytes as f64 / f64::from(1 << 30);
             entries.push(if let Some(gpu) = diagnose::describe(device)? {
                 self.say(format!("  {index} {name}  {}, {:.1} of {:.1} GiB free", gpu.product, gib(gpu.free_bytes), gib(gpu.total_bytes)));
                 json!({"name": name, "product": gpu.product, "free_bytes": gpu.free_bytes, "total_bytes": gpu.total_bytes})
@@ -59,7 +60,8 @@ impl Report {
     }
 
     fn links(&mut self, devices: &[Device]) -> Result<bool> {
-        let (tests, mut entries) = (diagnose::test_links(devices)?, Vec::new());
+        let tests = diagnose::test_links(devices)?;
+        let mut entries = Vec::new();
         self.say(if tests.is_empty() { "links: none to test" } else { "links" });
         for test in &tests {
             let route = match test.link {
@@ -68,7 +70,8 @@ impl Report {
                 Link::Corrupt => "host (the peer link corrupts data)",
                 _ => "host (no peer access)",
             };
-            let (bytes, speed) = (if test.is_correct { "right" } else { "WRONG" }, test.bytes_per_second / 1e9);
+            let bytes = if test.is_correct { "right" } else { "WRONG" };
+            let speed = test.bytes_per_second / 1e9;
             self.say(format!("  {} -> {}  {bytes} bytes  {speed:>7.1} GB/s  {route}", test.from, test.to));
             entries.push(json!({"from": test.from, "to": test.to, "link": format!("{:?}", test.link), "correct": test.is_correct, "gb_per_second": speed}));
         }
@@ -96,7 +99,8 @@ impl Report {
     }
 
     fn scaling(&mut self, devices: &[Device]) -> Result<()> {
-        let (scaling, mut entries) = (diagnose::measure_scaling(devices)?, Vec::new());
+        let scaling = diagnose::measure_scaling(devices)?;
+        let mut entries = Vec::new();
         self.say(format!(
             "scaling, on 4 layers of width {} with {} rows a device",
             scaling.width, scaling.rows_per_device

@@ -45,9 +45,11 @@ struct Pairs {
 /// Random texture, and a noisy patch of it under other light: half the time it is a negative.
 fn generate(count: usize, rng: &mut impl Rng) -> Result<Pairs> {
     let search = seeded::normal(rng.random(), (count, 1, SEARCH, SEARCH))?;
-    let (mut patches, mut places) = (Vec::new(), Vec::new());
+    let mut patches = Vec::new();
+    let mut places = Vec::new();
     for index in 0..count {
-        let (row, column) = (rng.random_range(0..PLACES), rng.random_range(0..PLACES));
+        let row = rng.random_range(0..PLACES);
+        let column = rng.random_range(0..PLACES);
         let gain = rng.random_range(0.8..1.2) * if rng.random() { 1.0 } else { -1.0 };
         patches.push((search.get(index)?.narrow(1, row, TEMPLATE)?.narrow(2, column, TEMPLATE)? * gain)?);
         places.push((row * PLACES + column) as u32);
@@ -58,7 +60,8 @@ fn generate(count: usize, rng: &mut impl Rng) -> Result<Pairs> {
 
 /// `[batch, PLACES * PLACES]`: the mean product of each template with each window of its image.
 fn correlate(template: &Tensor, search: &Tensor) -> candle_core::Result<Tensor> {
-    let ((batch, _, side, _), wide) = (template.dims4()?, search.dim(3)?);
+    let (batch, _, side, _) = template.dims4()?;
+    let wide = search.dim(3)?;
     // Every template pixel against every search pixel; a window is then a list of entries of that.
     let products =
         template.flatten_from(2)?.t()?.contiguous()?.matmul(&search.flatten_from(2)?.contiguous()?)?.flatten_from(1)?;
@@ -102,13 +105,15 @@ fn hits(scores: &Tensor, pairs: &Pairs) -> candle_core::Result<Tensor> {
 }
 
 fn run(args: &Args) -> Result<ExitCode> {
-    let (devices, mut rng) = (args.common.devices()?, seeded::rng(args.common.seed));
+    let devices = args.common.devices()?;
+    let mut rng = seeded::rng(args.common.seed);
     let model =
         Tracker::new(args.channels, seeded::var_builder(&VarMap::new(), args.common.seed, DType::F32, &devices[0]))?;
     let dp = DataParallel::new(model, devices, 0)?;
     let mut trainer = dp.trainer().adamw(ParamsAdamW { lr: 0.01, ..Default::default() }).build()?;
 
-    let (progress, mut last) = (Progress::new("step", args.steps), None);
+    let progress = Progress::new("step", args.steps);
+    let mut last = None;
     for step in 1..=args.steps {
         let pairs = generate(args.batch, &mut rng)?;
         let loss = trainer

@@ -68,7 +68,8 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(label: impl Into<String>, len: usize) -> Self {
-        let (label, style) = (label.into(), ProgressStyle::with_template("{prefix} {bar:30} {pos}/{len} {msg}"));
+        let label = label.into();
+        let style = ProgressStyle::with_template("{prefix} {bar:30} {pos}/{len} {msg}");
         let bar = ProgressBar::new(len as u64).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
         Self { bar: bar.with_prefix(label.clone()), label, len }
     }

@@ -23,7 +23,8 @@ pub fn normal(seed: u64, shape: impl Into<Shape>) -> Result<Tensor> {
 
 /// Indices below `end`, on the CPU.
 pub fn indices(seed: u64, shape: impl Into<Shape>, end: usize) -> Result<Tensor> {
-    let (shape, mut rng) = (shape.into(), rng(seed));
+    let shape = shape.into();
+    let mut rng = rng(seed);
     Tensor::from_vec((0..shape.elem_count()).map(|_| rng.random_range(0..end as u32)).collect(), shape, &Device::Cpu)
 }
 
@@ -61,7 +62,8 @@ impl SimpleBackend for Seeded {
                     (0.0, non_linearity.gain() / (fan.for_shape(&shape) as f64).sqrt())
                 }
             };
-            let (mean, width) = (mean as f32, (deviation * 12f64.sqrt()) as f32);
+            let mean = mean as f32;
+            let width = (deviation * 12f64.sqrt()) as f32;
             let values = (0..shape.elem_count()).map(|_| mean + width * (rng.random::<f32>() - 0.5)).collect();
             let values = Tensor::from_vec(values, &shape, &Device::Cpu)?.to_dtype(dtype)?.to_device(device)?;
             self.vars.data().lock().unwrap().insert(name.to_string(), Var::from_tensor(&values)?);

@@ -4,7 +4,8 @@
 #[cfg(unix)]
 pub fn counter(name: &str, gpu: usize) -> Option<f64> {
     type Counter = unsafe extern "C" fn(*const std::ffi::c_char, std::ffi::c_int) -> f64;
-    let (program, name) = (libloading::os::unix::Library::this(), std::ffi::CString::new(name).ok()?);
+    let program = libloading::os::unix::Library::this();
+    let name = std::ffi::CString::new(name).ok()?;
     // SAFETY: the simulator's CUDA driver exports this symbol with this signature, and nothing else has it.
     unsafe { Some(program.get::<Counter>(b"gpusim_counter\0").ok()?(name.as_ptr(), gpu as std::ffi::c_int)) }
 }

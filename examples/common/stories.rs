@@ -21,12 +21,14 @@ const WAYS: [&str; 4] = ["walked", "hurried", "wandered", "returned"];
 pub fn stories(seed: u64, count: usize) -> String {
     let mut rng = crate::seeded::rng(seed);
     let story = |_| {
-        let ([who, place, tool, goods], [friend, _, _, theirs]) =
-            (TRADES[rng.random_range(0..8)], TRADES[rng.random_range(0..8)]);
+        let [who, place, tool, goods] = TRADES[rng.random_range(0..8)];
+        let [friend, _, _, theirs] = TRADES[rng.random_range(0..8)];
         let (they, their) = if rng.random() { ("she", "her") } else { ("he", "his") };
         let ending = rng.random_range(0..3);
         let mut pick = |words: &[&'static str]| *words.choose(&mut rng).unwrap();
-        let (time, mood, way) = (pick(&TIMES), pick(&MOODS), pick(&WAYS));
+        let time = pick(&TIMES);
+        let mood = pick(&MOODS);
+        let way = pick(&WAYS);
         let end = match ending {
             0 => format!("then {they} gave the {friend} some {goods} for a little {theirs}"),
             1 => format!("but {their} {tool} was broken , so there was no {goods} to sell"),

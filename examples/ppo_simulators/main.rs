@@ -63,7 +63,8 @@ fn mean(returns: &[f64]) -> f64 {
 }
 
 fn run(args: &Args) -> Result<ExitCode> {
-    let (seed, interrupted) = (args.common.seed, cli::catch_ctrl_c()?);
+    let seed = args.common.seed;
+    let interrupted = cli::catch_ctrl_c()?;
     // An ordinary program: this line runs once, not once for each GPU.
     let mut simulators = (0..SIMULATORS as u64)
         .map(|index| Simulator::start(seed.wrapping_mul(8).wrapping_add(index)))
@@ -83,7 +84,8 @@ fn run(args: &Args) -> Result<ExitCode> {
     // Only the trainer changes the weights, so the many small calls of a rollout need not send them.
     let _hold = dp.hold_weights()?;
 
-    let (mut collector, progress) = (Collector::new(simulators, &dp, seed)?, Progress::new("rollout", args.rollouts));
+    let mut collector = Collector::new(simulators, &dp, seed)?;
+    let progress = Progress::new("rollout", args.rollouts);
     let recent = |returns: &[f64]| mean(&returns[returns.len().saturating_sub(SOLVED.1)..]);
     for index in 0..args.rollouts {
         let rollout = collector.collect(&dp, args.horizon);
@@ -108,7 +110,8 @@ fn run(args: &Args) -> Result<ExitCode> {
         }
     }
     drop(progress);
-    let (episodes, result) = (collector.returns.len(), recent(&collector.returns));
+    let episodes = collector.returns.len();
+    let result = recent(&collector.returns);
     println!(
         "mean return {result:.1} of {MOST_STEPS} in the last {} of {episodes} episodes, against {baseline:.1} for random actions",
         episodes.min(SOLVED.1)

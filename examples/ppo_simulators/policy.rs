@@ -39,9 +39,11 @@ impl Policy {
     /// The log-probabilities of both actions and the value for time-major `[steps * batch, ..]`
     /// observations, and the last `[batch, HIDDEN]` state.
     fn unroll(&self, seen: &Observations, state: &Tensor) -> Result<(Tensor, Tensor, Tensor)> {
-        let (features, batch) = (features(seen)?, state.dim(0)?);
-        let (encoded, mut state, mut memories) =
-            (self.encoder.forward(&features)?.tanh()?, GRUState { h: state.clone() }, Vec::new());
+        let features = features(seen)?;
+        let batch = state.dim(0)?;
+        let encoded = self.encoder.forward(&features)?.tanh()?;
+        let mut state = GRUState { h: state.clone() };
+        let mut memories = Vec::new();
         for start in (0..encoded.dim(0)?).step_by(batch) {
             state = self.memory.step(&encoded.narrow(0, start, batch)?, &state)?;
             memories.push(state.h.clone());

@@ -67,9 +67,13 @@ impl Collector {
     }
 
     pub fn collect(&mut self, dp: &DataParallel<Built<Policy>>, horizon: usize) -> Result<Rollout> {
-        let (state, batch) = (self.memory.clone(), self.now.len());
-        let (mut seen, mut actions, mut log_probs, mut values, mut lengths) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new(), vec![0; batch]);
+        let state = self.memory.clone();
+        let batch = self.now.len();
+        let mut seen = Vec::new();
+        let mut actions = Vec::new();
+        let mut log_probs = Vec::new();
+        let mut values = Vec::new();
+        let mut lengths = vec![0; batch];
         for step in 0.. {
             let (both, value, memory) =
                 dp.infer((observe(&self.now)?, &self.memory), |policy, (seen, state)| policy.act(&seen, &state))?;
@@ -107,11 +111,12 @@ impl Collector {
     /// Generalised advantages, normalised over the whole batch and so outside any closure, and returns.
     fn estimate(&self, values: &[Vec<f32>], lengths: &[usize]) -> (Vec<f32>, Vec<f32>) {
         let batch = lengths.len();
-        let (mut advantages, mut returns, mut real) =
-            (vec![0.0; (values.len() - 1) * batch], vec![0.0; (values.len() - 1) * batch], Vec::new());
+        let mut advantages = vec![0.0; (values.len() - 1) * batch];
+        let mut returns = vec![0.0; (values.len() - 1) * batch];
+        let mut real = Vec::new();
         for (index, &length) in lengths.iter().enumerate() {
-            let (mut next, mut advantage) =
-                (if self.now[index].has_fallen() { 0.0 } else { values[length][index] }, 0.0);
+            let mut next = if self.now[index].has_fallen() { 0.0 } else { values[length][index] };
+            let mut advantage = 0.0;
             for step in (0..length).rev() {
                 let value = values[step][index];
                 advantage = REWARD + DISCOUNT * next - value + DISCOUNT * LAMBDA * advantage;

@@ -29,7 +29,11 @@ impl State {
 
     /// The equations and constants of Barto, Sutton and Anderson (1983), in Euler steps of 20 ms.
     fn pushed(self, force: f32) -> Self {
-        let (gravity, total_mass, pole_mass, half_length, dt) = (9.8, 1.1, 0.1, 0.5, 0.02);
+        let gravity = 9.8;
+        let total_mass = 1.1;
+        let pole_mass = 0.1;
+        let half_length = 0.5;
+        let dt = 0.02;
         let Self { cart: [x, speed], pole: [angle, spin], steps } = self;
         let (sin, cos) = angle.sin_cos();
         let push = (force + pole_mass * half_length * spin * spin * sin) / total_mass;
@@ -45,7 +49,8 @@ impl State {
 
 /// The child's side. It ends with its input, so it cannot outlive even a parent that is killed.
 pub fn serve(seed: u64) -> Result<ExitCode> {
-    let (mut rng, mut state) = (common::seeded::rng(seed), State::default());
+    let mut rng = common::seeded::rng(seed);
+    let mut state = State::default();
     for line in std::io::stdin().lines() {
         let mut small = || [(); 2].map(|()| rng.random_range(-0.05..0.05));
         state = match line?.as_str() {

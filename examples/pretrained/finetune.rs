@@ -65,7 +65,9 @@ impl Classifier {
 }
 
 pub fn run(files: &Files, devices: &[Device], steps: usize, seed: u64) -> Result<()> {
-    let (tokenizer, width, mut rng) = (files.tokenizer()?, files.config::<Config>()?.hidden_size, seeded::rng(seed));
+    let tokenizer = files.tokenizer()?;
+    let width = files.config::<Config>()?.hidden_size;
+    let mut rng = seeded::rng(seed);
     let head =
         candle_nn::linear(width, TOPICS.len(), seeded::var_builder(&VarMap::new(), seed, DType::F32, &devices[0]))?;
     let dp = DataParallel::new(Classifier { encoder: embed::load(files, &devices[0])?, head }, devices.to_vec(), 0)?;
@@ -104,8 +106,8 @@ pub fn run(files: &Files, devices: &[Device], steps: usize, seed: u64) -> Result
     drop(progress);
     println!("\ntopics of unseen words: {:.0}% right after fine-tuning, against {before:.0}% before", accuracy()?);
 
-    let (later, head_bytes) =
-        (dp.weight_bytes_sent() - at_start, ((width + 1) * TOPICS.len() * size_of::<f32>()) as u64);
+    let later = dp.weight_bytes_sent() - at_start;
+    let head_bytes = ((width + 1) * TOPICS.len() * size_of::<f32>()) as u64;
     // The head goes out for each of the two evaluations, and once for the trainer.
     ensure!(
         later <= 3 * head_bytes * devices.len() as u64,

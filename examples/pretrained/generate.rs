@@ -36,8 +36,11 @@ fn complete(
     mut next: impl FnMut(Tensor, usize) -> Result<Tensor>,
 ) -> Result<Vec<Vec<u32>>> {
     let lengths = || prompts.iter().map(Vec::len);
-    let (shortest, end) = (lengths().min().unwrap_or(0), lengths().max().unwrap_or(0) + more);
-    let (mut rows, mut position, progress) = (prompts.to_vec(), 0, Progress::new(label, end - shortest));
+    let shortest = lengths().min().unwrap_or(0);
+    let end = lengths().max().unwrap_or(0) + more;
+    let mut rows = prompts.to_vec();
+    let mut position = 0;
+    let progress = Progress::new(label, end - shortest);
     for known in shortest..end {
         let unseen =
             Tensor::new(rows.iter().map(|row| row[position..known].to_vec()).collect::<Vec<_>>(), &Device::Cpu)?;
@@ -53,7 +56,8 @@ fn complete(
 }
 
 pub fn run(files: &Files, devices: &[Device], more: usize) -> Result<()> {
-    let (config, tokenizer) = (files.config::<LlamaConfig>()?.into_config(false), files.tokenizer()?);
+    let config = files.config::<LlamaConfig>()?.into_config(false);
+    let tokenizer = files.tokenizer()?;
     let prompts = PROMPTS.iter().map(|prompt| encode(&tokenizer, prompt)).collect::<Result<Vec<_>>>()?;
     let mut dp = DataParallel::from_builder(files.weights(&devices[0])?, devices.to_vec(), 0, move |vb| {
         Ok(Decoder { cache: Cache::new(true, vb.dtype(), &config, vb.device())?, model: Llama::load(vb, &config)? })

@@ -17,7 +17,8 @@ pub struct Files {
 fn download(model: &str, file: &str) -> Result<PathBuf> {
     let home = std::env::home_dir().unwrap_or_else(std::env::temp_dir);
     let folder = home.join(".cache/candle-data-parallel").join(model.replace(['/', '\\'], "--"));
-    let (path, partial) = (folder.join(file), folder.join(format!("{file}.partial")));
+    let path = folder.join(file);
+    let partial = folder.join(format!("{file}.partial"));
     if !path.is_file() {
         let hub = std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
         let agent = ureq::builder().timeout_read(std::time::Duration::from_secs(300)).try_proxy_from_env(true).build();

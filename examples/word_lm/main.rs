@@ -113,7 +113,10 @@ impl Learner {
 }
 
 fn perplexity(dp: &Wrapped, text: &Stream) -> Result<f64> {
-    let (_hold, mut state, mut total, mut count) = (dp.hold_weights()?, None::<Sharded>, 0.0, 0.0);
+    let _hold = dp.hold_weights()?;
+    let mut state = None::<Sharded>;
+    let mut total = 0.0;
+    let mut count = 0.0;
     for (words, targets) in (0..text.batches()).map(|index| text.batch(index)).collect::<Result<Vec<_>>>()? {
         let (loss, next) = dp.infer((&words, Host(&targets), &state), |model, (words, targets, state)| {
             let (hidden, next) = model.lm.run(&words, state.as_ref(), false)?;
@@ -127,7 +130,10 @@ fn perplexity(dp: &Wrapped, text: &Stream) -> Result<f64> {
 }
 
 fn sample(dp: &Wrapped, corpus: &Corpus, seed: u64) -> Result<String> {
-    let (model, mut rng, mut state, mut text) = (dp.module(), seeded::rng(seed), None, String::new());
+    let model = dp.module();
+    let mut rng = seeded::rng(seed);
+    let mut state = None;
+    let mut text = String::new();
     let mut word = corpus.words.iter().position(|word| word == END_OF_LINE).unwrap_or(0);
     for _ in 0..70 {
         let (hidden, next) = model.lm.run(&Tensor::new(&[[word as u32]], &dp.devices()[0])?, state.as_ref(), false)?;
@@ -140,7 +146,8 @@ fn sample(dp: &Wrapped, corpus: &Corpus, seed: u64) -> Result<String> {
 fn run(args: &Args) -> Result<ExitCode> {
     ensure!((0.0..1.0).contains(&args.dropout), "--dropout is {}: it must be at least 0 and below 1", args.dropout);
     ensure!(args.lr.is_finite() && args.lr >= 0.0, "--lr is {}: it must be finite and not negative", args.lr);
-    let (devices, corpus) = (args.common.devices()?, args.source.load()?);
+    let devices = args.common.devices()?;
+    let corpus = args.source.load()?;
     ensure!(
         corpus.train.len() >= 2 * args.batch,
         "{} words are too few for --batch {}: give a longer --data",
@@ -152,13 +159,14 @@ fn run(args: &Args) -> Result<ExitCode> {
 
     let vars = VarMap::new();
     let vb = seeded::var_builder(&vars, args.common.seed, DType::F32, &devices[0]);
-    let (config, loss) = (
-        lstm::Config { words: corpus.words.len(), hidden: args.hidden, layers: args.layers, dropout: args.dropout },
-        args.loss,
-    );
+    let config =
+        lstm::Config { words: corpus.words.len(), hidden: args.hidden, layers: args.layers, dropout: args.dropout };
+    let loss = args.loss;
     let dp = DataParallel::from_builder(vb, devices, 1, move |vb| Model::new(config, loss, vb))?;
 
-    let (params, mut state, mut step) = (ParamsAdamW { lr: args.lr, ..Default::default() }, Carried::default(), 0);
+    let params = ParamsAdamW { lr: args.lr, ..Default::default() };
+    let mut state = Carried::default();
+    let mut step = 0;
     let mut learner = if args.drop_in {
         Learner::DropIn(AdamW::new(vars.all_vars(), params)?)
     } else {
@@ -184,7 +192,9 @@ fn run(args: &Args) -> Result<ExitCode> {
     let last_step = args.epochs.saturating_mul(train.batches()).min(args.max_steps.unwrap_or(usize::MAX));
     let mut result = None;
     while step < last_step {
-        let (epoch, started, mut tokens) = (step / train.batches() + 1, Instant::now(), 0);
+        let epoch = step / train.batches() + 1;
+        let started = Instant::now();
+        let mut tokens = 0;
         let progress = Progress::new(format!("epoch {epoch}"), train.batches());
         while step < last_step.min(epoch * train.batches()) {
             if step % train.batches() == 0 {

@@ -46,7 +46,8 @@ impl Model {
     pub fn loss(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
         let device = hidden.device();
         let Some(rare @ (_, first_rare)) = &self.rare else { return self.lm.loss(hidden, &targets.to_device(device)?) };
-        let (targets, cut) = (targets.flatten_all()?.to_vec1::<u32>()?, *first_rare as u32);
+        let targets = targets.flatten_all()?.to_vec1::<u32>()?;
+        let cut = *first_rare as u32;
         let picked = |scores: Tensor, picks: Vec<u32>| {
             log_softmax(&scores, 1)?.gather(&Tensor::new(picks, device)?.unsqueeze(1)?, 1)?.sum_all()
         };

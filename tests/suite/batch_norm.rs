@@ -7,7 +7,8 @@ use crate::support::*;
 /// A backbone that is called twice, and whose later call is used first.
 fn siamese<N: ModuleT>((mix, first, second): &(Linear, N, N), x: &Tensor) -> Candle<Tensor> {
     let backbone = |x: &Tensor| second.forward_t(&first.forward_t(&mix.forward(x)?, true)?.tanh()?, true);
-    let (template, search) = (backbone(x)?, backbone(&x.sin()?)?);
+    let template = backbone(x)?;
+    let search = backbone(&x.sin()?)?;
     search * template
 }
 
@@ -39,11 +40,14 @@ fn under_call() -> Result<()> {
         SPLITS.into_iter().flat_map(|split| [(split, BatchNormConfig::default()), (split, plain)])
     {
         let ((alone, expected), (model, found)) = both(config)?;
-        let (dp, x) = (DataParallel::new(model, team(n), 0)?, Var::from_tensor(&rows(0, count)?)?);
-        let (wanted, got) = (siamese(&alone, &x)?, dp.call(&x, |m, x| siamese(m, &x))?);
+        let dp = DataParallel::new(model, team(n), 0)?;
+        let x = Var::from_tensor(&rows(0, count)?)?;
+        let wanted = siamese(&alone, &x)?;
+        let got = dp.call(&x, |m, x| siamese(m, &x))?;
         close_tensors(&got, &wanted, 1e-10);
         close_named(&snapshot(&found), &snapshot(&expected), 1e-10);
-        let (wanted, got) = (probe(&wanted)?.backward()?, probe(&got)?.backward()?);
+        let wanted = probe(&wanted)?.backward()?;
+        let got = probe(&got)?.backward()?;
         close_named(&gradients(&found, &got), &gradients(&expected, &wanted), 1e-10);
         close_tensors(got.get(&x).unwrap(), wanted.get(&x).unwrap(), 1e-10);
         close_tensors(&dp.infer(&x, |m, x| m.1.forward_t(&x, false))?, &alone.1.forward_t(&x, false)?, 1e-10);
@@ -74,10 +78,12 @@ fn under_the_trainer_even_when_only_one_replica_has_a_loss() -> Result<()> {
 
 #[test]
 fn under_the_four_steps() -> Result<()> {
-    let (((alone, expected), (model, found)), devices, x) = (both(BatchNormConfig::default())?, team(3), rows(0, 5)?);
+    let ((alone, expected), (model, found)) = both(BatchNormConfig::default())?;
+    let devices = team(3);
+    let x = rows(0, 5)?;
     let outputs = parallel_apply(&replicate(&model, &devices)?, scatter(&x, &devices, 0)?, |m, x| siamese(m, &x))?;
-    let (wanted, got) =
-        (probe(&siamese(&alone, &x)?)?.backward()?, probe(&gather(outputs, &devices[0], 0)?)?.backward()?);
+    let wanted = probe(&siamese(&alone, &x)?)?.backward()?;
+    let got = probe(&gather(outputs, &devices[0], 0)?)?.backward()?;
     close_named(&gradients(&found, &got), &gradients(&expected, &wanted), 1e-10);
     close_named(&snapshot(&found), &snapshot(&expected), 1e-10);
     Ok(())
@@ -86,7 +92,9 @@ fn under_the_four_steps() -> Result<()> {
 #[test]
 fn a_replica_that_never_comes_does_not_hang_the_others() -> Result<()> {
     let (_, (model, vars)) = both(BatchNormConfig::default())?;
-    let (dp, x, before) = (DataParallel::new(model, team(3), 0)?, rows(0, 6)?, snapshot(&vars));
+    let dp = DataParallel::new(model, team(3), 0)?;
+    let x = rows(0, 6)?;
+    let before = snapshot(&vars);
     for odd in 0..3 {
         let name = format!("replica {odd}");
         fails(

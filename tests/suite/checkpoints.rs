@@ -32,8 +32,8 @@ fn a_resumed_run_equals_an_unbroken_one_bit_for_bit() -> Result<()> {
     for configure in [ADAMW, DILOCO].into_iter().chain(others) {
         // Under DiLoCo, the first is mid-round and the second is just after an outer step.
         for pause in [10, 8] {
-            let ((mut unbroken, expected), (mut resumed, found)) =
-                (start(team(4), configure), start(team(4), configure));
+            let (mut unbroken, expected) = start(team(4), configure);
+            let (mut resumed, found) = start(team(4), configure);
             train_to(&mut unbroken, pause)?;
             unbroken.set_learning_rate(0.01);
             unbroken.save(&path)?;
@@ -50,7 +50,8 @@ fn a_resumed_run_equals_an_unbroken_one_bit_for_bit() -> Result<()> {
 
 #[test]
 fn it_resumes_on_any_devices() -> Result<()> {
-    let (file, (mut first, expected)) = (tempfile::NamedTempFile::new()?, start(team(4), ADAMW));
+    let file = tempfile::NamedTempFile::new()?;
+    let (mut first, expected) = start(team(4), ADAMW);
     train_to(&mut first, 5)?;
     first.save_with(&file, &HashMap::from([("place".into(), tensor(&[7u32]))]))?;
     let at_save = snapshot(&expected);
@@ -68,7 +69,8 @@ fn it_resumes_on_any_devices() -> Result<()> {
 
 #[test]
 fn diloco_keeps_its_rounds_progress_on_other_devices() -> Result<()> {
-    let (file, (mut first, expected)) = (tempfile::NamedTempFile::new()?, start(team(4), DILOCO));
+    let file = tempfile::NamedTempFile::new()?;
+    let (mut first, expected) = start(team(4), DILOCO);
     // With no inner progress after the save, the outer step applies just what the file held.
     train_to(&mut first, 6)?;
     first.set_learning_rate(0.0);
@@ -92,7 +94,9 @@ fn buffers_and_untrained_variables_are_saved() -> Result<()> {
         })?;
         Ok::<_, Error>((dp.trainer().sgd(0.1).build()?, vars))
     };
-    let (file, (mut first, expected), (mut second, found)) = (tempfile::NamedTempFile::new()?, build()?, build()?);
+    let file = tempfile::NamedTempFile::new()?;
+    let (mut first, expected) = build()?;
+    let (mut second, found) = build()?;
     first.step(batch(0, 6), |m, x| m.0.forward_t(&x, true)?.sqr()?.mean_all())?;
     first.save(&file)?;
     second.load(&file)?;
@@ -103,7 +107,8 @@ fn buffers_and_untrained_variables_are_saved() -> Result<()> {
 /// Written by `start(team(4), ADAMW)` after 5 steps. It must open in every later release.
 #[test]
 fn a_file_of_version_1_opens() -> Result<()> {
-    let ((mut unbroken, expected), (mut resumed, found)) = (start(team(1), ADAMW), start(team(2), ADAMW));
+    let (mut unbroken, expected) = start(team(1), ADAMW);
+    let (mut resumed, found) = start(team(2), ADAMW);
     let file = tempfile::NamedTempFile::new()?;
     std::fs::write(&file, include_bytes!("../data/checkpoint-v1.safetensors"))?;
     resumed.load(&file)?;
@@ -122,7 +127,8 @@ fn replaced(bytes: &[u8], old: &str, new: &str) -> Vec<u8> {
 fn a_bad_file_is_refused_by_name_and_changes_nothing() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("run.safetensors");
-    let ((mut trainer, vars), (mut twin, twin_vars)) = (start(team(2), ADAMW), start(team(2), ADAMW));
+    let (mut trainer, vars) = start(team(2), ADAMW);
+    let (mut twin, twin_vars) = start(team(2), ADAMW);
     trainer.save(&path)?;
     let good = std::fs::read(&path)?;
     [&mut trainer, &mut twin].into_iter().try_for_each(|trainer| train_to(trainer, 2))?;
@@ -169,7 +175,8 @@ fn a_bad_file_is_refused_by_name_and_changes_nothing() -> Result<()> {
 #[test]
 fn a_full_disk_leaves_the_previous_file_whole() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let (path, (mut trainer, _)) = (folder.path().join("run"), start(team(2), ADAMW));
+    let path = folder.path().join("run");
+    let (mut trainer, _) = start(team(2), ADAMW);
     let body = || ();
     if let Some(path) = case() {
         train_to(&mut trainer, 1)?;
@@ -178,7 +185,8 @@ fn a_full_disk_leaves_the_previous_file_whole() -> Result<()> {
         return Ok(());
     }
     trainer.save(&path)?;
-    let (before, child) = (std::fs::read(&path)?, this_test(&body, path.to_str().unwrap()));
+    let before = std::fs::read(&path)?;
+    let child = this_test(&body, path.to_str().unwrap());
     // A limit on file size makes a write fail part of the way, as a full disk does.
     let mut limited = std::process::Command::new("sh");
     limited

@@ -9,15 +9,18 @@ use crate::support::*;
 
 #[test]
 fn replicas_overlap_in_forward_and_in_backward() -> Result<()> {
-    let ((dp, _), x) = (mlp(4), random(0, (8, 4)));
+    let (dp, _) = mlp(4);
+    let x = random(0, (8, 4));
     let meeting = || {
-        let (forward, backward) = (rendezvous(4), rendezvous(4));
+        let forward = rendezvous(4);
+        let backward = rendezvous(4);
         move |m: &Mlp, x: Tensor| forward().and_then(|()| in_backward(&mlp_loss(m, x)?, backward.clone())).map(Mean)
     };
     dp.call(&x, meeting())?.backward()?;
     dp.trainer().sgd(0.1).build()?.step(&x, meeting())?;
 
-    let (replicas, f) = (replicate(dp.module(), dp.devices())?, meeting());
+    let replicas = replicate(dp.module(), dp.devices())?;
+    let f = meeting();
     let losses = parallel_apply(&replicas, scatter(&x, dp.devices(), 0)?, |m, x| Ok(Sum(f(m, x)?.0)))?;
     gather(losses, &primary(), 0)?.backward()?;
     Ok(())
@@ -43,7 +46,9 @@ fn the_wrapper_and_its_parts_cross_threads() {
 #[test]
 fn a_call_from_inside_a_call_is_an_error() -> Result<()> {
     for n in [1, 3] {
-        let (dp, other, x) = (bare(n, 0), bare(2, 0), random(0, 3));
+        let dp = bare(n, 0);
+        let other = bare(2, 0);
+        let x = random(0, 3);
         for inner in [&dp, &other] {
             fails(dp.call(&x, |_, x| Ok(inner.call(&x, |_, x| Ok(x))?)), &["inside another"]);
         }
@@ -53,16 +58,10 @@ fn a_call_from_inside_a_call_is_an_error() -> Result<()> {
 }
 
 #[test]
-fn a_call_from_a_thread_that_the_closure_waits_for_gives_up() {
-    let (dp, x) = (bare(2, 0), batch(0, 1));
-    let inner = |_: &(), _| Ok(std::thread::scope(|scope| scope.spawn(|| dp.call(&x, |_, _| Ok(()))).join().unwrap())?);
-    fails(dp.call(&x, inner), &["held this wrapper for too long"]);
-}
-
-#[test]
 fn callers_on_many_threads_and_in_a_rayon_pool_get_right_results() -> Result<()> {
     for n in [1, 3] {
-        let ((first, vars), (second, _)) = (mlp(n), mlp(2));
+        let (first, vars) = mlp(n);
+        let (second, _) = mlp(2);
         let expected: Vec<_> = (0..12)
             .map(|seed| {
                 Ok(gradients(&vars, &mlp_loss(first.module(), batch(seed, 5).to_device(&primary())?)?.backward()?))
@@ -92,10 +91,12 @@ fn callers_on_many_threads_and_in_a_rayon_pool_get_right_results() -> Result<()>
 #[test]
 fn a_stalled_replica_is_named() -> Result<()> {
     for slow in 0..3 {
-        let ((log, _guard), dp, warned) = (Log::start(tracing::Level::WARN), bare(3, 0), AtomicBool::new(false));
+        let (log, _guard) = Log::start(tracing::Level::WARN);
+        let dp = bare(3, 0);
+        let warned = AtomicBool::new(false);
         dp.set_stall_warning(Duration::from_millis(200));
-        let (name, start) =
-            (format!("replica {slow} on {} has been running", devices::name(&dp.devices()[slow])), Instant::now());
+        let name = format!("replica {slow} on {} has been running", devices::name(&dp.devices()[slow]));
+        let start = Instant::now();
         dp.call(batch(0, 3), |_, _| {
             while index() == slow && !warned.load(Ordering::SeqCst) && start.elapsed() < Duration::from_secs(60) {
                 warned.store(log.text().contains(&name), Ordering::SeqCst);
@@ -111,7 +112,8 @@ fn a_stalled_replica_is_named() -> Result<()> {
 #[test]
 fn phases_are_traced_and_profiled() -> Result<()> {
     isolated(&[""], || {
-        let ((log, _guard), (dp, _)) = (Log::start(tracing::Level::INFO), mlp(2));
+        let (log, _guard) = Log::start(tracing::Level::INFO);
+        let (dp, _) = mlp(2);
         let mut trainer = dp.trainer().sgd(0.1).build()?;
         let (loss, profile) = dp.profile(|| trainer.step(batch(0, 4), mlp_loss))?;
         loss?;

@@ -17,7 +17,9 @@ fn it_equals_the_algorithm_written_out() -> Result<()> {
         let mut velocity: Named = outer.iter().map(|(name, values)| (name.clone(), vec![0.0; values.len()])).collect();
 
         for step in 1..=10 {
-            let (x, mut start, mut wanted) = (random(step as u64, (sizes.iter().sum::<usize>(), 4)), 0, 0.0);
+            let x = random(step as u64, (sizes.iter().sum::<usize>(), 4));
+            let mut start = 0;
+            let mut wanted = 0.0;
             for (((island, _), optimizer), &rows) in islands.iter().zip(&mut optimizers).zip(sizes) {
                 let loss = mlp_loss(island.module(), x.narrow(0, start, rows)?)?;
                 optimizer.backward_step(&loss)?;

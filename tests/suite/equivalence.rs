@@ -24,9 +24,11 @@ fn check<T: Send + Sync + 'static>(
             let x = source.transpose(0, dim)?;
             let run = |model: &T, x: &Tensor| forward(model, &x.transpose(0, dim)?)?.transpose(0, dim);
 
-            let (expected, found) = (run(dp.module(), &x)?, dp.call(&x, |m, x| run(m, &x))?);
+            let expected = run(dp.module(), &x)?;
+            let found = dp.call(&x, |m, x| run(m, &x))?;
             close_tensors(&found, &expected, tolerance);
-            let (expected, found) = (probe(&expected)?.backward()?, probe(&found)?.backward()?);
+            let expected = probe(&expected)?.backward()?;
+            let found = probe(&found)?.backward()?;
             assert_eq!(gradients(&vars, &expected).len(), vars.all_vars().len());
             close_named(&gradients(&vars, &found), &gradients(&vars, &expected), tolerance);
             close_tensors(found.get(&source).unwrap(), expected.get(&source).unwrap(), tolerance);
@@ -97,11 +99,13 @@ fn half_precision_weights_get_gradients() -> Result<()> {
 
 #[test]
 fn any_candle_optimizer_trains_in_an_unchanged_loop() -> Result<()> {
-    let ((alone, expected), (dp, found)) = (mlp(1), mlp(3));
-    let (mut reference, mut optimizer) =
-        (candle_nn::SGD::new(expected.all_vars(), 0.1)?, candle_nn::SGD::new(found.all_vars(), 0.1)?);
+    let (alone, expected) = mlp(1);
+    let (dp, found) = mlp(3);
+    let mut reference = candle_nn::SGD::new(expected.all_vars(), 0.1)?;
+    let mut optimizer = candle_nn::SGD::new(found.all_vars(), 0.1)?;
     for step in 0..10 {
-        let (x, y) = (random(step, (7, 4)), random(50 + step, (7, 3)));
+        let x = random(step, (7, 4));
+        let y = random(50 + step, (7, 3));
         reference.backward_step(&candle_nn::loss::mse(&alone.module().forward(&x)?, &y)?)?;
         optimizer.backward_step(&candle_nn::loss::mse(&dp.forward(&x)?, &y)?)?;
     }
@@ -129,7 +133,9 @@ fn chained_calls_share_a_backward_which_repeats_after_the_wrapper_is_gone() -> R
 
 #[test]
 fn an_output_that_the_loss_ignores_gives_no_gradient() -> Result<()> {
-    let (a, b, unused_input) = (var(&[2f32]), var(&[3f32]), var(&[1f32, 1.]));
+    let a = var(&[2f32]);
+    let b = var(&[3f32]);
+    let unused_input = var(&[1f32, 1.]);
     let dp = DataParallel::new((a.as_tensor().clone(), b.as_tensor().clone()), team(2), 0)?;
     let input = (tensor(&[1f32, 2.]), unused_input.sqr()?);
     let (used, _ignored) = dp.call(input, |(a, b), (x, _)| Ok((x.broadcast_mul(a)?, x.broadcast_mul(b)?)))?;
@@ -143,7 +149,8 @@ fn an_output_that_the_loss_ignores_gives_no_gradient() -> Result<()> {
 #[test]
 fn large_weights() -> Result<()> {
     for n in [1, 3] {
-        let (large, small) = (Var::ones(6_500_001, DType::F32, &primary())?, var(&[2f32]));
+        let large = Var::ones(6_500_001, DType::F32, &primary())?;
+        let small = var(&[2f32]);
         let dp = DataParallel::new((large.as_tensor().clone(), small.as_tensor().clone()), team(n), 0)?;
         let picks = [0u32, 1, 2_000_000, 3_250_000, 6_500_000];
         let loss = |(large, small): &(Tensor, Tensor), picks: Tensor| {
@@ -159,6 +166,9 @@ fn large_weights() -> Result<()> {
         assert_eq!(values(store.get(&small).unwrap()), [5.]);
         dp.trainer().sgd(0.25).build()?.step(tensor(&picks), loss)?;
         expect(large.to_vec1()?, 0.5, 1.0);
+        // Now `small` is 0.75.
+        dp.trainer().sgd(0.5).sharded().build()?.step(tensor(&picks), loss)?;
+        expect(large.to_vec1()?, 0.125, 1.0);
     }
     Ok(())
 }
@@ -166,7 +176,8 @@ fn large_weights() -> Result<()> {
 /// The sum of a weight that the primary never used consists of what arrives, in several buckets.
 #[test]
 fn a_large_weight_that_only_other_replicas_use() -> Result<()> {
-    let (large, small) = (Var::ones(6_500_001, DType::F32, &primary())?, var(&[2f32]));
+    let large = Var::ones(6_500_001, DType::F32, &primary())?;
+    let small = var(&[2f32]);
     let dp = DataParallel::new((large.as_tensor().clone(), small.as_tensor().clone()), team(3), 0)?;
     let loss = |(large, small): &(Tensor, Tensor), picks: Tensor| {
         Ok(Sum(if index() == 0 { small.sum_all()? } else { large.index_select(&picks, 0)?.sum_all()? }))
@@ -182,7 +193,8 @@ fn a_large_weight_that_only_other_replicas_use() -> Result<()> {
 #[test]
 fn a_custom_op_that_gives_a_variable_no_gradient_costs_the_others_nothing() -> Result<()> {
     for shares in [[1., 1.], [0., 1.], [1., 0.]] {
-        let (w, cut_off) = (var(&[2f32]), var(&[3f32]));
+        let w = var(&[2f32]);
+        let cut_off = var(&[3f32]);
         let mut dp = DataParallel::new((w.clone(), cut_off.clone()), team(2), 0)?;
         dp.set_shares(&shares)?;
         let loss = |(w, cut_off): &(Var, Var), x: Tensor| {

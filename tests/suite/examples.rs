@@ -86,7 +86,8 @@ fn the_adaptive_loss_equals_one_device_inside_and_outside_the_closure() -> Resul
 
 #[test]
 fn word_lm_reads_messy_text_and_names_bad_input() -> Result<()> {
-    let (clean, messy) = (stories()?, tempfile::NamedTempFile::new()?);
+    let clean = stories()?;
+    let messy = tempfile::NamedTempFile::new()?;
     let text = format!("\u{feff}\r\n{}", std::fs::read_to_string(&clean)?.trim_end().replace('\n', " \r\n\r\n"));
     std::fs::write(&messy, text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>())?;
     let result = |data: &Path, flags| run(&mut word_lm(2, data, flags)).map(|text| number(&text, "\nperplexity "));
@@ -118,7 +119,8 @@ fn signal(name: &str, process: u32) -> Result<()> {
 #[cfg(unix)]
 #[test]
 fn word_lm_saves_on_ctrl_c_and_resumes_its_place_and_state() -> Result<()> {
-    let (data, folder) = (stories()?, tempfile::tempdir()?);
+    let data = stories()?;
+    let folder = tempfile::tempdir()?;
     let flags = |more: &str| format!("--epochs 100000 --checkpoint {} {more}", folder.path().join("run").display());
     let child = start_until(&mut word_lm(4, data.path(), &flags("")), "step 3 ")?;
     signal("INT", child.id())?;
@@ -141,7 +143,8 @@ const SHORT_PPO: &str = "--horizon 4 --epochs 1";
 fn living() -> Vec<(u32, u32)> {
     let entry = |entry: std::io::Result<std::fs::DirEntry>| {
         let stat = std::fs::read_to_string(entry.ok()?.path().join("stat")).ok()?;
-        let (id, rest) = (stat.split(' ').next()?.parse().ok()?, stat.rsplit_once(") ")?.1);
+        let id = stat.split(' ').next()?.parse().ok()?;
+        let rest = stat.rsplit_once(") ")?.1;
         (!rest.starts_with('Z')).then_some((id, rest.split(' ').nth(1)?.parse().ok()?))
     };
     std::fs::read_dir("/proc").unwrap().filter_map(entry).collect()
@@ -221,7 +224,8 @@ fn tiny_model(
     config: serde_json::Value,
     load: impl Fn(VarBuilder, serde_json::Value) -> Result<()>,
 ) -> Result<tempfile::TempDir> {
-    let (folder, vars) = (tempfile::tempdir()?, VarMap::new());
+    let folder = tempfile::tempdir()?;
+    let vars = VarMap::new();
     load(seeded::var_builder(&vars, 0, DType::F32, &Device::Cpu), config.clone())?;
     vars.save(folder.path().join("model.safetensors"))?;
     let vocab: serde_json::Map<_, _> = ["?", "The", "the", "is", "of", ",", ".", "a"]

@@ -32,13 +32,18 @@ pub fn faulty(fault: Fault, on: usize) -> impl Fn(&Mlp, Tensor) -> Candle<Mean> 
 }
 
 type Configure = fn(TrainerBuilder<Mlp>) -> TrainerBuilder<Mlp>;
-const TRAINERS: [Configure; 3] =
-    [|b| b, |b| b.clip_norm(0.5).micro_batches(2), |b| b.diloco(DiLoCo { inner_steps: 2, ..Default::default() })];
+const TRAINERS: [Configure; 4] = [
+    |b| b,
+    |b| b.clip_norm(0.5).micro_batches(2),
+    |b| b.diloco(DiLoCo { inner_steps: 2, ..Default::default() }),
+    |b| b.sharded(),
+];
 
 #[test]
 fn a_call_names_the_replica_and_the_next_one_works() -> Result<()> {
     for n in [1, 3] {
-        let ((dp, vars), x) = (mlp(n), random(0, (7, 4)));
+        let (dp, vars) = mlp(n);
+        let x = random(0, (7, 4));
         let expected = gradients(&vars, &probe(&dp.module().forward(&x)?)?.backward()?);
         for (fault, on) in FAULTS.into_iter().flat_map(|fault| (0..n).map(move |on| (fault, on))) {
             let name = format!("replica {on} on {}", devices::name(&dp.devices()[on]));
@@ -69,9 +74,10 @@ fn ends_like_a_twin(
     disturb: impl Fn(&mut Trainer<Mlp>, usize) -> Result<()>,
     configure: Configure,
 ) -> Result<Trainer<Mlp>> {
-    let ((dp, found), (other, expected)) = (mlp(n), mlp(n));
-    let (mut trainer, mut twin) =
-        (configure(dp.trainer().adamw(adam())).build()?, configure(other.trainer().adamw(adam())).build()?);
+    let (dp, found) = mlp(n);
+    let (other, expected) = mlp(n);
+    let mut trainer = configure(dp.trainer().adamw(adam())).build()?;
+    let mut twin = configure(other.trainer().adamw(adam())).build()?;
     for step in 0..steps {
         disturb(&mut trainer, step)?;
         [&mut trainer, &mut twin]
@@ -104,9 +110,14 @@ fn a_failed_step_changes_nothing() -> Result<()> {
 fn a_gradient_that_is_not_finite_skips_the_step_everywhere() -> Result<()> {
     isolated(&[""], || {
         let alone: Configure = |b| b.diloco(DiLoCo { inner_steps: 100, ..Default::default() });
-        for (n, configure) in
-            [(1, TRAINERS[0]), (3, TRAINERS[0]), (3, TRAINERS[1]), (3, |b| b.compute_dtype(DType::BF16)), (3, alone)]
-        {
+        for (n, configure) in [
+            (1, TRAINERS[0]),
+            (3, TRAINERS[0]),
+            (3, TRAINERS[3]),
+            (3, TRAINERS[1]),
+            (3, |b| b.compute_dtype(DType::BF16)),
+            (3, alone),
+        ] {
             let (log, _guard) = Log::start(tracing::Level::WARN);
             let disturb = |trainer: &mut Trainer<Mlp>, step: usize| {
                 let poison = |on_this: bool| if on_this { [f64::NAN, f64::INFINITY][step % 2] } else { 1.0 };
@@ -126,7 +137,8 @@ fn a_gradient_that_is_not_finite_skips_the_step_everywhere() -> Result<()> {
 
 #[test]
 fn weights_changed_from_outside_are_reported_and_kept() -> Result<()> {
-    for (n, configure) in [(1, TRAINERS[0]), (3, TRAINERS[0]), (3, TRAINERS[2]), (2, |b| b.compute_dtype(DType::BF16))]
+    for (n, configure) in
+        [(1, TRAINERS[0]), (3, TRAINERS[0]), (3, TRAINERS[3]), (3, TRAINERS[2]), (2, |b| b.compute_dtype(DType::BF16))]
     {
         let (dp, mut vars) = mlp(n);
         let mut trainer = configure(dp.trainer().sgd(0.1)).build()?;
@@ -151,7 +163,8 @@ fn weights_changed_from_outside_are_reported_and_kept() -> Result<()> {
 #[test]
 fn weights_swapped_in_for_an_evaluation_leave_no_trace() -> Result<()> {
     for holds in [false, true] {
-        let ((dp, mut found), (other, expected)) = (mlp(3), mlp(3));
+        let (dp, mut found) = mlp(3);
+        let (other, expected) = mlp(3);
         let mut trainers = [dp.trainer().sgd(0.1).build()?, other.trainer().sgd(0.1).build()?];
         for step in 0..3 {
             let own = dp.module().layers[1].bias().unwrap().copy()?;
@@ -172,7 +185,9 @@ fn weights_swapped_in_for_an_evaluation_leave_no_trace() -> Result<()> {
 fn a_backward_that_fails_outside_the_replicas_leaves_nothing_behind() -> Result<()> {
     use std::sync::atomic::{AtomicBool, Ordering};
     // Two types make two buckets, which arrive one after the other.
-    let (a, b, must_fail) = (var(&[2f32]), var(&[3f64]), std::sync::Arc::new(AtomicBool::new(true)));
+    let a = var(&[2f32]);
+    let b = var(&[3f64]);
+    let must_fail = std::sync::Arc::new(AtomicBool::new(true));
     let derived = |weight: &Var| {
         let must_fail = must_fail.clone();
         in_backward(

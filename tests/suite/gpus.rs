@@ -1,13 +1,13 @@
-//! Kinds of handles, links, transports and hardware faults. Those that need the simulator's
-//! settings or counters run only on it.
-#![cfg(feature = "cuda")]
+//! Kinds of handles, links, transports and hardware faults. They are ignored unless asked for with
+//! `--include-ignored`, and then fail without the GPUs or the simulator that they need.
 
 use std::time::{Duration, Instant};
 
 use crate::support::*;
 
 fn simulated(cases: &[impl AsRef<str>], body: impl Fn() -> Result<()>) -> Result<()> {
-    if simulator::is_present() && devices::all()?.len() >= 4 { isolated(cases, body) } else { Ok(()) }
+    anyhow::ensure!(simulator::is_present() && devices::all()?.len() >= 4, "this test needs gpusim, with 4 GPUs");
+    isolated(cases, body)
 }
 
 fn gpus(list: &str) -> Vec<Device> {
@@ -24,6 +24,7 @@ fn transports() -> Vec<Transport> {
 }
 
 #[test]
+#[ignore = "needs gpusim"]
 fn every_link_and_transport_gives_right_results() -> Result<()> {
     simulated(
         &[
@@ -55,10 +56,9 @@ fn every_link_and_transport_gives_right_results() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn every_kind_of_handle_and_order_of_devices() -> Result<()> {
-    if !on_gpu() {
-        return Ok(());
-    }
+    anyhow::ensure!(on_gpu(), "this test needs a GPU");
     let ordinals: Vec<usize> = team(3).iter().map(|device| devices::name(device)[5..].parse().unwrap()).collect();
     for make in [Device::new_cuda, Device::new_cuda_with_stream] {
         for order in [[0, 1, 2], [2, 0, 1], [0, 0, 0], [1, 0, 1]] {
@@ -68,7 +68,8 @@ fn every_kind_of_handle_and_order_of_devices() -> Result<()> {
             )?;
         }
         // The model's own handle is used, whichever one the list has.
-        let (vars, own) = (VarMap::new(), make(ordinals[0])?);
+        let vars = VarMap::new();
+        let own = make(ordinals[0])?;
         let dp = DataParallel::new(Mlp::new(&[4, 3], seeded::var_builder(&vars, 0, DType::F32, &own))?, team(3), 0)?;
         let source = batch(0, 5).to_device(&own)?;
         let expected = Var::from_tensor(&source)?;
@@ -88,10 +89,13 @@ fn every_kind_of_handle_and_order_of_devices() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs gpusim"]
 fn a_per_thread_primary_serves_callers_on_several_threads() -> Result<()> {
     simulated(&[""], || {
-        let ((dp, found), (other, expected)) = (mlp_on(vec![Device::new_cuda(0)?, Device::new_cuda(1)?]), mlp(2));
-        let (mut trainer, mut twin) = (dp.trainer().adamw(adam()).build()?, other.trainer().adamw(adam()).build()?);
+        let (dp, found) = mlp_on(vec![Device::new_cuda(0)?, Device::new_cuda(1)?]);
+        let (other, expected) = mlp(2);
+        let mut trainer = dp.trainer().adamw(adam()).build()?;
+        let mut twin = other.trainer().adamw(adam()).build()?;
         for step in 0..4 {
             std::thread::scope(|scope| {
                 scope.spawn(|| trainer.step(batch(step, 5), mlp_loss).map(drop)).join().unwrap()
@@ -125,9 +129,11 @@ fn growth(name: &str, work: impl FnOnce() -> Result<()>) -> Result<[f64; 4]> {
 }
 
 #[test]
+#[ignore = "needs gpusim"]
 fn traffic_is_spread_and_the_host_does_not_wait() -> Result<()> {
     simulated(&[""], || {
-        let (dp, x) = (wide("0-3", Transport::Peer)?, batch(0, 8));
+        let dp = wide("0-3", Transport::Peer)?;
+        let x = batch(0, 8);
         let call = || Ok(dp.call(&x, wide_loss)?.backward().map(drop)?);
         for counter in ["peer_bytes_sent", "peer_bytes_received"] {
             let bytes = growth(counter, call)?.map(|bytes| bytes / WEIGHT_BYTES);
@@ -159,15 +165,18 @@ fn traffic_is_spread_and_the_host_does_not_wait() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs gpusim"]
 fn optimizer_state_is_sharded_and_memory_returns() -> Result<()> {
     simulated(&[""], || {
         wide("0-3", Transport::Peer).map(drop)?;
         let left = growth("memory", || {
-            let (dp, mut kept) = (wide("0-3", Transport::Auto)?, Vec::new());
+            let dp = wide("0-3", Transport::Auto)?;
+            let mut kept = Vec::new();
             let mut add = |builder: TrainerBuilder<_>| {
                 growth("memory", || Ok(builder.build().map(|trainer| kept.push(trainer))?))
             };
-            let (plain, adamw) = (add(dp.trainer().sgd(0.1))?, add(dp.trainer().adamw(adam()))?);
+            let plain = add(dp.trainer().sgd(0.1))?;
+            let adamw = add(dp.trainer().adamw(adam()))?;
             assert!((1..4).all(|gpu| adamw[gpu] - plain[gpu] == 2.0 * WEIGHT_BYTES / 4.0), "{plain:?} {adamw:?}");
             kept[1].step(batch(0, 8), wide_loss)?;
             let loss = dp.call(batch(0, 8), wide_loss)?;
@@ -180,6 +189,7 @@ fn optimizer_state_is_sharded_and_memory_returns() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs gpusim"]
 fn chained_calls_do_not_pile_up_gradients() -> Result<()> {
     simulated(&[""], || {
         let dp = wide("0-1", Transport::Peer)?;
@@ -191,13 +201,15 @@ fn chained_calls_do_not_pile_up_gradients() -> Result<()> {
             h.backward()?;
             Ok::<f64, anyhow::Error>((counted("peak_memory", 1) - before) / WEIGHT_BYTES)
         };
-        let (short, long) = (peak(2)?, peak(8)?);
+        let short = peak(2)?;
+        let long = peak(8)?;
         assert!(short > 1.0 && long < short + 0.5, "{short} and {long} copies of the weights");
         Ok(())
     })
 }
 
 #[test]
+#[ignore = "needs gpusim"]
 fn frozen_weights_travel_once() -> Result<()> {
     simulated(&[""], || {
         bare(4, 0);
@@ -219,6 +231,7 @@ fn frozen_weights_travel_once() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs gpusim"]
 fn diloco_sends_a_fortieth_of_the_bytes() -> Result<()> {
     simulated(&[""], || {
         let dp = wide("0-3", Transport::Peer)?;
@@ -236,12 +249,17 @@ fn diloco_sends_a_fortieth_of_the_bytes() -> Result<()> {
 
 /// Fills one GPU until each allocation of a step has had its turn to fail.
 #[test]
+#[ignore = "needs gpusim"]
 fn running_out_of_memory_anywhere_loses_nothing() -> Result<()> {
     simulated(&["GPUSIM_MEMORY_MIB=4"], || {
         for (transport, on) in transports().into_iter().flat_map(|transport| (0..3).map(move |on| (transport, on))) {
-            let (dp, x) = (wide("0-2", transport)?, batch(0, 6));
-            let (mut trainer, mut failures) = (dp.trainer().sgd(0.5).momentum(0.5).build()?, 0);
-            let (name, mut expected, mut velocity) = (format!("replica {on} on cuda:{on}"), 1.0, 0.0);
+            let dp = wide("0-2", transport)?;
+            let x = batch(0, 6);
+            let mut trainer = dp.trainer().sgd(0.5).momentum(0.5).build()?;
+            let mut failures = 0;
+            let name = format!("replica {on} on cuda:{on}");
+            let mut expected = 1.0;
+            let mut velocity = 0.0;
             let gradient = values(&x).iter().step_by(4).sum::<f64>() / 24.0;
             for spare in (0..10).map(|step| step * 50_000).chain([3 << 20]) {
                 let free = diagnose::describe(&dp.devices()[on])?.unwrap().free_bytes;
@@ -266,11 +284,13 @@ fn running_out_of_memory_anywhere_loses_nothing() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs gpusim"]
 fn a_gpu_that_dies_is_an_error_and_the_checkpoint_resumes() -> Result<()> {
     // These span more than a step, so they land in forward, backward, the exchange and the update.
     let cases: Vec<_> = (0..45).map(|at| format!("GPUSIM_FAIL={}:{} ROUTE={}", at % 3, 250 + 2 * at, at / 3)).collect();
     simulated(&cases, || {
-        let (dead, file) = (setting("GPUSIM_FAIL")[..1].to_string(), tempfile::NamedTempFile::new()?);
+        let dead = setting("GPUSIM_FAIL")[..1].to_string();
+        let file = tempfile::NamedTempFile::new()?;
         let (mut dp, _) = mlp_on(gpus("0-2"));
         dp.set_transport(transports()[setting("ROUTE").parse::<usize>()? % transports().len()])?;
         let mut trainer = dp.trainer().adamw(adam()).build()?;
@@ -284,8 +304,10 @@ fn a_gpu_that_dies_is_an_error_and_the_checkpoint_resumes() -> Result<()> {
         assert!(start.elapsed() < Duration::from_secs(60), "it hung");
 
         let others = ["0", "1", "2"].into_iter().filter(|gpu| *gpu != dead).collect::<Vec<_>>().join(",");
-        let ((dp, found), (alone, expected)) = (mlp_on(gpus(&others)), mlp_on(devices::cpu(1)));
-        let (mut resumed, mut unbroken) = (dp.trainer().adamw(adam()).build()?, alone.trainer().adamw(adam()).build()?);
+        let (dp, found) = mlp_on(gpus(&others));
+        let (alone, expected) = mlp_on(devices::cpu(1));
+        let mut resumed = dp.trainer().adamw(adam()).build()?;
+        let mut unbroken = alone.trainer().adamw(adam()).build()?;
         resumed.load(&file)?;
         let end = resumed.steps() + 1;
         assert!(end > 1);

@@ -13,9 +13,11 @@ fn same_as_alone<M: Replicate>(
     row: &[usize],
     forward: impl Fn(&M, Tensor) -> Candle<Tensor> + Sync,
 ) -> Result<()> {
-    let ((vb, vars), x) = (builder(DType::F32), random(0, [&[5], row].concat()));
+    let (vb, vars) = builder(DType::F32);
+    let x = random(0, [&[5], row].concat());
     let dp = DataParallel::new(build(vb)?, team(3), 0)?;
-    let (found, expected) = (dp.call(&x, &forward)?, forward(dp.module(), x.clone())?);
+    let found = dp.call(&x, &forward)?;
+    let expected = forward(dp.module(), x.clone())?;
     close_tensors(&found, &expected, 1e-5);
     close_tensors(&dp.infer(&x, &forward)?, &expected, 1e-5);
     close_named(
@@ -120,7 +122,8 @@ fn every_call_sees_the_current_weights() -> Result<()> {
     let built = Built::new(vb, build)?;
     let dp = DataParallel::new((built.0.detach(), built), team(3), 0)?;
     let sum = |(view, built): &(Tensor, Built<(Tensor, Var)>), _| view + (&built.0 + built.1.as_tensor())?;
-    let (x, file) = (random(0, 3), tempfile::NamedTempFile::new()?);
+    let x = random(0, 3);
+    let file = tempfile::NamedTempFile::new()?;
     vars.set([("a", tensor(&[1f32])), ("b", tensor(&[10f32]))].into_iter())?;
     vars.save(file.path())?;
     assert_eq!([values(&dp.call(&x, sum)?), values(&dp.infer(&x, sum)?)], [[12.; 3]; 2]);
@@ -138,7 +141,8 @@ fn frozen_and_held_weights_are_sent_once() -> Result<()> {
         let before = dp.weight_bytes_sent();
         work().map(|()| dp.weight_bytes_sent() - before)
     };
-    let (call, copies) = (|| Ok(dp.call(random(0, 3), |_, x| Ok(x)).map(drop)?), if on_gpu() { 2 } else { 0 });
+    let call = || Ok(dp.call(random(0, 3), |_, x| Ok(x)).map(drop)?);
+    let copies = if on_gpu() { 2 } else { 0 };
     assert_eq!((dp.weight_bytes_sent(), sent_by(&call)?), (copies * 440, copies * 40));
     let hold = dp.hold_weights()?;
     assert_eq!(sent_by(&call)?, 0);
@@ -167,8 +171,8 @@ struct Counter {
 #[test]
 fn call_mut_keeps_state_for_infer_only() -> Result<()> {
     for n in [1, 3] {
-        let (mut dp, x) =
-            (DataParallel::new(Counter { total: None, step: 1.0 }, team(n), 0)?, tensor(&[1f32, 2., 3., 4.]));
+        let mut dp = DataParallel::new(Counter { total: None, step: 1.0 }, team(n), 0)?;
+        let x = tensor(&[1f32, 2., 3., 4.]);
         let add = |m: &mut Counter, x: Tensor| {
             let total = (m.total.take().map_or(x.zeros_like(), Ok)? + (x * m.step)?)?;
             Ok(m.total.insert(total).clone())

@@ -23,8 +23,11 @@ fn random_faults_leave_results_memory_and_threads_alone() -> Result<()> {
     isolated(&[""], || {
         let rounds =
             std::env::var("SOAK_ROUNDS").map_or(Ok(if on_gpu() { 120 } else { 2000 }), |rounds| rounds.parse())?;
-        let ((dp, found), (other, expected), mut rng) = (mlp(3), mlp(3), seeded::rng(5));
-        let (mut trainer, mut twin) = (dp.trainer().adamw(adam()).build()?, other.trainer().adamw(adam()).build()?);
+        let (dp, found) = mlp(3);
+        let (other, expected) = mlp(3);
+        let mut rng = seeded::rng(5);
+        let mut trainer = dp.trainer().adamw(adam()).build()?;
+        let mut twin = other.trainer().adamw(adam()).build()?;
         let usage = || (status("Threads:"), simulator::is_present().then(|| counted("memory", 3)), status("VmRSS:"));
         // Pools start at their first use, which for some is a slow step and for rayon's own a quick one.
         rayon::current_num_threads();
@@ -33,7 +36,8 @@ fn random_faults_leave_results_memory_and_threads_alone() -> Result<()> {
         let mut early = None;
         for round in 0..rounds {
             let x = batch(round, rng.random_range(3..12));
-            let (fault, on) = (FAULTS[rng.random_range(0..4)], rng.random_range(0..3));
+            let fault = FAULTS[rng.random_range(0..4)];
+            let on = rng.random_range(0..3);
             match rng.random_range(0..10) {
                 0 => fails(trainer.step(&x, faulty(fault, on)), &["planted"]),
                 1 => fails(
@@ -50,7 +54,8 @@ fn random_faults_leave_results_memory_and_threads_alone() -> Result<()> {
             }
         }
         assert_eq!(snapshot(&found), snapshot(&expected));
-        let (early, late) = (early.unwrap(), usage());
+        let early = early.unwrap();
+        let late = usage();
         println!("threads, simulated GPU bytes and resident KiB: {early:?} after a quarter, {late:?} at the end");
         assert_eq!((late.0, late.1), (early.0, early.1));
         assert!(late.2.zip(early.2).is_none_or(|(late, early)| late < early + 16_384.0));
@@ -66,7 +71,8 @@ fn threads_end_with_the_last_graph() -> Result<()> {
         rayon::current_num_threads();
         run()?.backward()?;
         let settled = || (std::thread::sleep(std::time::Duration::from_millis(300)), status("Threads:")).1;
-        let (before, output) = (settled(), run()?);
+        let before = settled();
+        let output = run()?;
         assert!(before.is_none() || settled() > before);
         drop(output);
         assert_eq!(settled(), before);

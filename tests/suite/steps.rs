@@ -5,15 +5,19 @@ use crate::support::*;
 #[test]
 fn by_hand_they_equal_one_device() -> Result<()> {
     for (n, rows) in [(1, 3), (3, 7), (4, 2)] {
-        let ((vb, vars), devices) = (builder(DType::F32), team(n));
-        let (model, x) = (Mlp::new(&[4, 6, 3], vb)?, Var::from_tensor(&random(0, (rows, 4)))?);
+        let (vb, vars) = builder(DType::F32);
+        let devices = team(n);
+        let model = Mlp::new(&[4, 6, 3], vb)?;
+        let x = Var::from_tensor(&random(0, (rows, 4)))?;
         let replicas = replicate(&model, &devices)?;
         assert_eq!(replicas.len(), n);
         let outputs = parallel_apply(&replicas, scatter(&x, &devices, 0)?, |m, x| m.forward(&x))?;
         drop(replicas);
-        let (found, expected) = (gather(outputs, &devices[0], 0)?, model.forward(&x)?);
+        let found = gather(outputs, &devices[0], 0)?;
+        let expected = model.forward(&x)?;
         close_tensors(&found, &expected, 1e-5);
-        let (found, expected) = (probe(&found)?.backward()?, probe(&expected)?.backward()?);
+        let found = probe(&found)?.backward()?;
+        let expected = probe(&expected)?.backward()?;
         close_named(&gradients(&vars, &found), &gradients(&vars, &expected), 1e-5);
         close_tensors(found.get(&x).unwrap(), expected.get(&x).unwrap(), 1e-5);
     }
@@ -22,11 +26,13 @@ fn by_hand_they_equal_one_device() -> Result<()> {
 
 #[test]
 fn replicas_keep_the_weights_that_they_were_made_with() -> Result<()> {
-    let (w, devices) = (var(2f32), team(2));
+    let w = var(2f32);
+    let devices = team(2);
     let replicas = replicate(&w, &devices)?;
     w.set(&tensor(5f32))?;
     let apply = || parallel_apply(&replicas, scatter(tensor(&[1f32, 3.]), &devices, 0)?, |w, x| x.broadcast_mul(w));
-    let (y, orphans) = (gather(apply()?, &devices[0], 0)?, apply()?);
+    let y = gather(apply()?, &devices[0], 0)?;
+    let orphans = apply()?;
     drop(replicas);
     assert_eq!((values(&y), scalar(y.backward()?.get(&w).unwrap())), (vec![2., 6.], 4.0));
     fails(gather(orphans, &devices[0], 0), &["dropped before `gather`"]);
@@ -35,7 +41,8 @@ fn replicas_keep_the_weights_that_they_were_made_with() -> Result<()> {
 
 #[test]
 fn gather_alone_passes_gradients_to_plain_tensors() -> Result<()> {
-    let (a, b) = (var(&[1f32]), var(&[2f32, 3.]));
+    let a = var(&[1f32]);
+    let b = var(&[2f32, 3.]);
     let store = gather(vec![a.sqr()?, b.sqr()?], &primary(), 0)?.backward()?;
     assert_eq!((values(store.get(&a).unwrap()), values(store.get(&b).unwrap())), (vec![2.], vec![4., 6.]));
     Ok(())
@@ -43,7 +50,8 @@ fn gather_alone_passes_gradients_to_plain_tensors() -> Result<()> {
 
 #[test]
 fn misuse_is_an_error() -> Result<()> {
-    let (devices, x) = (team(2), tensor(&[1f32, 2.]));
+    let devices = team(2);
+    let x = tensor(&[1f32, 2.]);
     let replicas = replicate(var(2f32).as_tensor(), &devices)?;
     fails(gather(vec![Mean(x.clone())], &devices[0], 0), &["Weighted"]);
     fails(gather(Vec::<Tensor>::new(), &devices[0], 0), &["`outputs`"]);

@@ -230,7 +230,7 @@ pub fn this_test(body: &impl Sized, case: &str) -> Command {
     let path = std::any::type_name_of_val(body);
     let name = path.split_once("::").unwrap().1.replace("::{{closure}}", "");
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", &name, "--nocapture"]).env("TEST_CASE", case);
+    command.args(["--exact", &name, "--nocapture", "--include-ignored"]).env("TEST_CASE", case);
     command
 }
 
@@ -260,17 +260,19 @@ pub fn counted(name: &str, gpus: usize) -> f64 {
 
 /// Trains with `call` and with the trainer on `devices`, and compares with plain candle.
 pub fn assert_trains_like_one_device(devices: Vec<Device>, transport: Transport) -> Result<()> {
-    let ((alone, expected), (model, found)) = (mlp_on(devices[..1].to_vec()), mlp_on(devices[..1].to_vec()));
+    let (alone, expected) = mlp_on(devices[..1].to_vec());
+    let (model, found) = mlp_on(devices[..1].to_vec());
     let dp = DataParallel::with_transport(model.into_module(), devices.clone(), 0, transport)?;
-    let (mut reference, mut optimizer) =
-        (AdamW::new(expected.all_vars(), adam())?, AdamW::new(found.all_vars(), adam())?);
+    let mut reference = AdamW::new(expected.all_vars(), adam())?;
+    let mut optimizer = AdamW::new(found.all_vars(), adam())?;
     for step in 0..2 {
         let x = batch(step, 2 * devices.len() + 1);
         reference.backward_step(&mlp_loss(alone.module(), x.to_device(&devices[0])?)?)?;
         optimizer.backward_step(&dp.call(&x, |m, x| Ok(Mean(mlp_loss(m, x)?)))?)?;
     }
     close_named(&snapshot(&found), &snapshot(&expected), 1e-5);
-    let (mut reference, mut trainer) = (AdamW::new(expected.all_vars(), adam())?, dp.trainer().adamw(adam()).build()?);
+    let mut reference = AdamW::new(expected.all_vars(), adam())?;
+    let mut trainer = dp.trainer().adamw(adam()).build()?;
     for step in 2..5 {
         let x = batch(step, 2 * devices.len() + 1).to_device(&devices[0])?;
         reference.backward_step(&mlp_loss(alone.module(), x.clone())?)?;

@@ -19,9 +19,8 @@ struct Net {
 
 fn net(n: usize) -> (DataParallel<Net>, VarMap) {
     let (vb, vars) = builder(DType::F32);
-    let (first, one) = (candle_nn::linear(4, 5, vb.pp("first")).unwrap(), |name| {
-        vb.get_with_hints(4, name, candle_nn::init::ONE).unwrap()
-    });
+    let first = candle_nn::linear(4, 5, vb.pp("first")).unwrap();
+    let one = |name| vb.get_with_hints(4, name, candle_nn::init::ONE).unwrap();
     let model = Net {
         tied: first.weight().clone(),
         first,
@@ -58,10 +57,19 @@ struct Case {
     micro_batches: usize,
     clip: Option<f64>,
     groups: bool,
+    /// Whether CPU replicas run the algorithm of GPUs.
+    sharded: bool,
 }
 
-const PLAIN: Case =
-    Case { devices: 3, sgd: None, reduction: Reduction::Mean, micro_batches: 1, clip: None, groups: false };
+const PLAIN: Case = Case {
+    devices: 3,
+    sgd: None,
+    reduction: Reduction::Mean,
+    micro_batches: 1,
+    clip: None,
+    groups: false,
+    sharded: false,
+};
 
 /// Uneven batches, some with fewer rows than devices. Every third marks its last row.
 fn data(step: usize) -> (Tensor, Vec<f32>, Vec<f32>) {
@@ -123,12 +131,16 @@ fn reference_for(var: Var, name: &str, case: Case) -> Result<Reference> {
 
 /// Gives the trained weights.
 fn check(case: Case) -> Result<Named> {
-    let ((alone, expected), (dp, found)) = (net(1), net(case.devices));
+    let (alone, expected) = net(1);
+    let (dp, found) = net(case.devices);
     let named = expected.data().lock().unwrap().clone();
     let mut references =
         named.into_iter().map(|(name, var)| reference_for(var, &name, case)).collect::<Result<Vec<_>>>()?;
     let mut builder =
         case.sgd.map_or(dp.trainer().adamw(adam()), |momentum| dp.trainer().sgd(adam().lr).momentum(momentum));
+    if case.sharded {
+        builder = builder.sharded();
+    }
     if case.groups {
         builder =
             builder.no_decay(|name| name == "first.bias").lr_scale(|name| if name == "first.bias" { 3.0 } else { 1.0 });
@@ -210,17 +222,43 @@ fn everything_at_once_repeats_bit_for_bit() -> Result<()> {
 }
 
 #[test]
+fn the_sharded_strategy_equals_one_device() -> Result<()> {
+    let sharded = Case { sharded: true, ..PLAIN };
+    for case in [
+        Case { devices: 2, ..sharded },
+        Case { devices: 8, groups: true, ..sharded },
+        Case { sgd: Some(0.0), reduction: Reduction::Sum, ..sharded },
+        Case { sgd: Some(0.9), reduction: Reduction::Weighted, micro_batches: 3, clip: Some(0.5), ..sharded },
+    ] {
+        check(case)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn sgd_with_weight_decay_and_nesterov_momentum() -> Result<()> {
+    let dp = DataParallel::new(var(4f32).into_inner(), team(2), 0)?;
+    let sgd = optim::Sgd { momentum: 0.5, weight_decay: 0.25, nesterov: true };
+    let mut trainer = dp.trainer().optimizer(sgd, 0.5).build()?;
+    // g = 2 and v = 2 move it by 3 / 2. Then g = 1.625 and v = 2.625 move it by 2.9375 / 2.
+    for expected in [2.5, 1.03125] {
+        trainer.step(batch(0, 2), |w, _| w * 1.0)?;
+        assert_eq!(scalar(dp.module()), expected);
+    }
+    Ok(())
+}
+
+#[test]
 fn double_precision_and_half_precision_variables() -> Result<()> {
     for (dtype, tolerance) in [(DType::F64, 1e-10), (DType::BF16, 3e-2), (DType::F16, 4e-3)] {
         let build = |dtype| {
             let (vb, vars) = builder(dtype);
             Mlp::new(&[4, 3], vb).map(|model| (model, vars))
         };
-        let ((alone, expected), (model, found)) = (build(DType::F64)?, build(dtype)?);
-        let (mut reference, mut trainer) = (
-            AdamW::new(expected.all_vars(), adam())?,
-            DataParallel::new(model, team(3), 0)?.trainer().adamw(adam()).build()?,
-        );
+        let (alone, expected) = build(DType::F64)?;
+        let (model, found) = build(dtype)?;
+        let mut reference = AdamW::new(expected.all_vars(), adam())?;
+        let mut trainer = DataParallel::new(model, team(3), 0)?.trainer().adamw(adam()).build()?;
         let loss = |m: &Mlp, x: Tensor| (m.forward(&x)? - 5.0)?.sqr()?.mean_all();
         for step in 0..3 {
             reference.backward_step(&loss(&alone, (random(step, (7, 4)).abs()? + 0.5)?)?)?;
@@ -233,9 +271,11 @@ fn double_precision_and_half_precision_variables() -> Result<()> {
 
 #[test]
 fn bf16_compute_keeps_updates_that_bf16_would_lose() -> Result<()> {
-    for (n, micro_batches, max_norm) in [(1, 1, 1e9), (4, 1, f64::INFINITY), (4, 2, 1e9)] {
+    let cases = [(1, 1, 1e9, false), (4, 1, f64::INFINITY, false), (4, 2, 1e9, false), (3, 1, f64::INFINITY, true)];
+    for (n, micro_batches, max_norm, sharded) in cases {
         let dp = DataParallel::new((var(&[1f32; 5]).into_inner(), tensor(&[1f32])), team(n), 0)?;
         let builder = dp.trainer().sgd(1e-4).compute_dtype(DType::BF16).micro_batches(micro_batches);
+        let builder = if sharded { builder.sharded() } else { builder };
         let mut trainer = if max_norm.is_finite() { builder.clip_norm(max_norm) } else { builder }.build()?;
         let mut step = || {
             trainer.step(batch(0, 8), |(w, frozen), x| {
@@ -254,10 +294,12 @@ fn bf16_compute_keeps_updates_that_bf16_would_lose() -> Result<()> {
 #[test]
 fn two_trainers_share_a_wrapper() -> Result<()> {
     let build = || {
-        let ((first, maker), (second, judge)) = (builder(DType::F32), builder(DType::F32));
+        let (first, maker) = builder(DType::F32);
+        let (second, judge) = builder(DType::F32);
         Ok::<_, candle_core::Error>(((Mlp::new(&[4, 4], first)?, Mlp::new(&[4, 5, 1], second)?), [maker, judge]))
     };
-    let ((alone, expected), (model, found)) = (build()?, build()?);
+    let (alone, expected) = build()?;
+    let (model, found) = build()?;
     let loss = |(maker, judge): &(Mlp, Mlp), x: Tensor, goal: f64| {
         (judge.forward(&maker.forward(&x)?)? - goal)?.sqr()?.mean_all()
     };
@@ -266,7 +308,8 @@ fn two_trainers_share_a_wrapper() -> Result<()> {
     let mut trainers = found.each_ref().map(|vars| dp.trainer().vars(vars).adamw(adam()).build().unwrap());
     let mut references = expected.each_ref().map(|vars| AdamW::new(vars.all_vars(), adam()).unwrap());
     for step in 0..2 * STEPS {
-        let (x, who) = (random(step as u64, (5, 4)), step % 2);
+        let x = random(step as u64, (5, 4));
+        let who = step % 2;
         references[who].backward_step(&loss(&alone, x.clone(), who as f64)?)?;
         trainers[who].step(&x, |m, x| loss(m, x, who as f64))?;
     }
@@ -312,7 +355,8 @@ fn the_learning_rate_can_change() -> Result<()> {
 #[test]
 fn a_variable_without_a_gradient_is_reported_once() -> Result<()> {
     isolated(&[""], || {
-        let ((log, _guard), (vb, _)) = (Log::start(tracing::Level::WARN), builder(DType::F32));
+        let (log, _guard) = Log::start(tracing::Level::WARN);
+        let (vb, _) = builder(DType::F32);
         let model = (candle_nn::layer_norm(4, 1e-5, vb.pp("norm"))?, Mlp::new(&[4, 3], vb)?);
         let mut trainer = DataParallel::new(model, team(2), 0)?.trainer().sgd(0.1).build()?;
         (0..3)

@@ -13,7 +13,8 @@ fn a_state_with_its_batch_on_another_dimension() -> Result<()> {
 
 #[test]
 fn flattened_time_major_output() -> Result<()> {
-    let (dp, x) = (bare(2, 1), tensor(&[[0f32, 1., 2., 3.], [4., 5., 6., 7.]]));
+    let dp = bare(2, 1);
+    let x = tensor(&[[0f32, 1., 2., 3.], [4., 5., 6., 7.]]);
     assert_eq!(values(&dp.call(&x, |_, x| Ok(Merged(2, x.flatten_all()?)))?), [0., 1., 2., 3., 4., 5., 6., 7.]);
     fails(dp.call(&x, |_, x| x.flatten_all()), &["`output`", "[4]", "`Merged(2, t)`"]);
     fails(dp.call(&x, |_, x| Ok(((), Along(0, x.flatten_all()?)))), &["`output.1`", "`Merged(2, t)`"]);
@@ -58,7 +59,8 @@ fn a_weight_that_is_used_twice() -> Result<()> {
 
 #[test]
 fn an_unused_weight_does_not_decay() -> Result<()> {
-    let (used, unused) = (var(1f32), var(1f32));
+    let used = var(1f32);
+    let unused = var(1f32);
     let dp = DataParallel::new((used.clone(), unused.clone()), team(2), 0)?;
     let y = dp.call(tensor(&[1f32, 2.]), |(w, _), x| x.broadcast_mul(w))?;
     AdamW::new(vec![used.clone(), unused.clone()], adam())?.backward_step(&y.sum_all()?)?;
@@ -80,10 +82,12 @@ fn two_forwards_through_batch_norm_and_one_backward() -> Result<()> {
 #[test]
 fn dropout_masks_differ_and_repeat() -> Result<()> {
     isolated(&[""], || {
-        let (dp, x) = (bare(4, 0), Tensor::ones((4, 128), DType::F32, &primary())?);
+        let dp = bare(4, 0);
+        let x = Tensor::ones((4, 128), DType::F32, &primary())?;
         let masks = || Ok::<_, Error>(dp.call(&x, |_, x| candle_nn::ops::dropout(&x, 0.5))?.to_vec2::<f32>()?);
         let seeded = |seed| dp.set_seed(seed).and_then(|()| masks());
-        let (unseeded, first) = (masks()?, seeded(5)?);
+        let unseeded = masks()?;
+        let first = seeded(5)?;
         for masks in [&unseeded, &first] {
             assert!((0..4).all(|row| !masks[..row].contains(&masks[row])));
         }
@@ -96,7 +100,9 @@ fn dropout_masks_differ_and_repeat() -> Result<()> {
 #[test]
 fn a_captured_variable() -> Result<()> {
     for n in [1, 2] {
-        let (dp, w, x) = (bare(n, 0), var(2f32), tensor(&[1f32, 2.]));
+        let dp = bare(n, 0);
+        let w = var(2f32);
+        let x = tensor(&[1f32, 2.]);
         // Only the primary can compute with it.
         let y = dp.call(&x, |_, x| if index() == 0 { x.broadcast_mul(&w) } else { Ok(x) })?;
         fails(y.backward(), &["replica 0", "Whole"]);

@@ -22,7 +22,8 @@ proptest! {
 
     #[test]
     fn gather_undoes_scatter(shape in prop::collection::vec(1..7usize, 1..4), dim in 0..3usize, n in 1..9usize, turned: bool) {
-        let (dim, source) = (dim % shape.len(), Var::from_tensor(&random(3, shape.as_slice()))?);
+        let dim = dim % shape.len();
+        let source = Var::from_tensor(&random(3, shape.as_slice()))?;
         let x = source.transpose(0, if turned { shape.len() - 1 } else { 0 })?;
         let shards = scatter(&x, &team(n), dim)?;
         let sizes: Vec<usize> = shards.iter().map(|shard| shard.dims()[dim]).collect();
@@ -125,7 +126,8 @@ fn containers_nest_in_both_directions() -> Result<()> {
 
 #[test]
 fn recurrent_states_keep_their_rows_on_zero() -> Result<()> {
-    let (h, x) = (random(0, (5, 3)), random(1, (2, 5)));
+    let h = random(0, (5, 3));
+    let x = random(1, (2, 5));
     let input = (&x, LSTMState::new(h.clone(), h.clone()), GRUState { h: h.clone() });
     let (_, lstm, gru) = bare(2, 1).call(input, |_, shard| Ok(shard))?;
     [lstm.c, gru.h].iter().for_each(|found| close_tensors(found, &h, 0.0));
@@ -134,7 +136,8 @@ fn recurrent_states_keep_their_rows_on_zero() -> Result<()> {
 
 #[test]
 fn host_inputs_and_items() -> Result<()> {
-    let (x, lengths) = (var(&[[1f32, 2., 3.]]), tensor(&[4u32, 5, 6]));
+    let x = var(&[[1f32, 2., 3.]]);
+    let lengths = tensor(&[4u32, 5, 6]);
     let input = (Host(&x), Host(Along(0, &lengths)), Items(vec!["a", "b", "c"]));
     let (doubled, labels) = bare(2, 1).call(input, |_, (x, lengths, names)| {
         assert!(x.device().is_cpu() && lengths.device().is_cpu());
@@ -167,7 +170,8 @@ fn concat_each_and_sum_carry_gradients() -> Result<()> {
 
 #[test]
 fn a_shard_of_weight_zero_is_left_out() -> Result<()> {
-    let (dp, x) = (bare(2, 0), var(&[4f32, f32::NAN]));
+    let dp = bare(2, 0);
+    let x = var(&[4f32, f32::NAN]);
     let mean = |weights: [f64; 2]| dp.call(&x, |_, x| Ok(Weighted(x.sqr()?.sum_all()?, weights[index()])));
     assert_eq!(
         (scalar(&mean([2.0, 0.0])?), values(mean([2.0, 0.0])?.backward()?.get(&x).unwrap())),
@@ -187,7 +191,8 @@ fn a_shard_of_weight_zero_is_left_out() -> Result<()> {
 #[test]
 fn outputs_are_checked_on_any_number_of_devices() -> Result<()> {
     for n in [1, 2] {
-        let (dp, x) = (bare(n, 0), random(0, (6, 2)));
+        let dp = bare(n, 0);
+        let x = random(0, (6, 2));
         close_tensors(&dp.call(&x, |_, x| x.flatten_all())?, &x.flatten_all()?, 0.0);
         fails(dp.call(&x, |_, x| Ok((x.clone(), x.mean_all()?))), &["`output.1`", "shape []", "`Mean(t)`", "`Sum(t)`"]);
         fails(dp.call(&x, |_, x| x.t()), &["`Along(1, t)`"]);
@@ -201,7 +206,8 @@ fn outputs_are_checked_on_any_number_of_devices() -> Result<()> {
 
 #[test]
 fn replicas_must_return_the_same_structure() {
-    let (dp, x) = (bare(2, 0), random(0, (4, 2)));
+    let dp = bare(2, 0);
+    let x = random(0, (4, 2));
     fails(dp.call(&x, |_, x| Ok(vec![x; index() + 1])), &["same structure", "length"]);
     fails(dp.call(&x, |_, x| Ok(((), (index() == 1).then_some(x)))), &["`output.1`", "None"]);
     fails(dp.call(&x, |_, x| Ok(HashMap::from([(index(), x)]))), &["keys"]);
@@ -211,7 +217,8 @@ fn replicas_must_return_the_same_structure() {
 
 #[test]
 fn a_kept_state_stays_in_place_and_fits_one_split() -> Result<()> {
-    let (mut dp, x) = (bare(3, 1), var(&[[1f32, 2., 3., 4.]]));
+    let mut dp = bare(3, 1);
+    let x = var(&[[1f32, 2., 3., 4.]]);
     let add = |_: &(), (x, total): (Tensor, Option<Tensor>)| {
         assert!(total.iter().all(|total| !total.track_op() && total.device().same_device(x.device())));
         Ok(Keep(total.map_or(Ok(x.clone()), |total| total + &x)?))

@@ -7,7 +7,8 @@ fn a_sound_model_matches_and_is_left_as_it_was() -> Result<()> {
     for n in [1, 3] {
         let (vb, vars) = builder(DType::F32);
         let dp = DataParallel::new((Mlp::new(&[4, 3], vb.clone())?, sync_batch_norm(3, 1e-5, vb)?), team(n), 0)?;
-        let (before, x) = (snapshot(&vars), Var::from_tensor(&random(0, (7, 4)))?);
+        let before = snapshot(&vars);
+        let x = Var::from_tensor(&random(0, (7, 4)))?;
         let verdict =
             dp.verify(&x, |(mlp, norm), x| Ok((norm.forward_t(&mlp.forward(&x)?, true)?, Keep(x.t()?), Each(x))))?;
         assert!(verdict.is_match(), "{verdict}");
@@ -19,7 +20,8 @@ fn a_sound_model_matches_and_is_left_as_it_was() -> Result<()> {
 #[test]
 fn each_cause_is_named() -> Result<()> {
     for n in [1, 2] {
-        let (dp, x) = (bare(n, 0), random(0, (4, 6)));
+        let dp = bare(n, 0);
+        let x = random(0, (4, 6));
         let expect = |verdict: Verdict, cause, words: &[&str]| {
             assert_eq!((verdict.is_match(), verdict.cause()), (false, Some(cause)), "{verdict}");
             fails(Err::<(), _>(verdict), words);
@@ -54,7 +56,8 @@ fn a_wrong_gradient_is_found_behind_a_right_output() -> Result<()> {
 #[test]
 fn a_kept_state_is_an_input_and_items_alone_prove_nothing() -> Result<()> {
     for n in [1, 3] {
-        let (dp, x) = (bare(n, 0), random(0, (5, 2)));
+        let dp = bare(n, 0);
+        let x = random(0, (5, 2));
         let state = dp.call(&x, |_, x| Ok(Keep(x.t()?)))?;
         assert!(dp.verify((&x, &state), |_, (x, state)| x + state.t()?)?.is_match());
         fails(dp.verify(&x, |_, x| Ok(Items(x.to_vec2::<f32>()?))), &["nothing to compare"]);
