@@ -20,6 +20,8 @@ pub enum Mark {
     None,
     Dim(Expr),
     Word(String),
+    /// A buffer, with the variant of `BufferMerge` that merges it.
+    MergedBuffer(Ident),
 }
 
 pub struct Field<'a> {
@@ -53,6 +55,13 @@ impl Field<'_> {
     }
 }
 
+fn buffer_merge(name: &syn::LitStr) -> syn::Result<Ident> {
+    match ["Mean", "Sum", "Max", "Min"].into_iter().find(|variant| variant.to_lowercase() == name.value()) {
+        Some(variant) => Ok(format_ident!("{variant}")),
+        None => Err(syn::Error::new(name.span(), r#"a buffer merges by "mean", "sum", "max" or "min""#)),
+    }
+}
+
 /// Reads each field's `#[attribute(..)]`, which may hold one of `marks`.
 pub fn read<'a>(fields: &'a syn::Fields, attribute: &str, marks: &[&str]) -> syn::Result<Vec<Field<'a>>> {
     let read_one = |(index, (field, member)): (usize, (&'a syn::Field, Member))| {
@@ -66,7 +75,13 @@ pub fn read<'a>(fields: &'a syn::Fields, attribute: &str, marks: &[&str]) -> syn
                 if !matches!(mark, Mark::None) {
                     return Err(meta.error(format!("a field takes one `{attribute}` mark")));
                 }
-                mark = if word == "dim" { Mark::Dim(meta.value()?.parse()?) } else { Mark::Word(word) };
+                mark = match word.as_str() {
+                    "dim" => Mark::Dim(meta.value()?.parse()?),
+                    "buffer" if meta.input.peek(syn::Token![=]) => {
+                        Mark::MergedBuffer(buffer_merge(&meta.value()?.parse()?)?)
+                    }
+                    _ => Mark::Word(word),
+                };
                 Ok(())
             })?;
         }

@@ -15,7 +15,7 @@ pub fn derive(input: &DeriveInput) -> syn::Result<TokenStream> {
         Mark::None => quote!(#binding.push(part.#member);),
         Mark::Dim(dim) => quote!(#binding.push(#library::Along(#dim, part.#member));),
         Mark::Word(_) if field.is("mean") => quote!(#binding.push(#library::Mean(part.#member));),
-        Mark::Word(_) => quote!(#binding.push(#library::Sum(part.#member));),
+        _ => quote!(#binding.push(#library::Sum(part.#member));),
     });
     let values = fields.iter().map(|field @ Field { member, name, binding, .. }| {
         field.located(quote!(#member: joiner.field(#name, #binding)?))

@@ -2,7 +2,7 @@ use proc_macro2::TokenStream;
 use quote::quote;
 use syn::{Data, DeriveInput};
 
-use crate::fields::{self, Field};
+use crate::fields::{self, Field, Mark};
 
 pub fn derive(input: &DeriveInput) -> syn::Result<TokenStream> {
     let library = fields::library();
@@ -56,6 +56,9 @@ fn value(field: &Field<'_>) -> TokenStream {
     let Field { name, binding, .. } = field;
     field.located(if field.is("clone") {
         quote!(::core::clone::Clone::clone(#binding))
+    } else if let Mark::MergedBuffer(merge) = &field.mark {
+        let library = fields::library();
+        quote!(to.merged_buffer(#name, #library::BufferMerge::#merge, #binding)?)
     } else if field.is("buffer") {
         quote!(to.buffer(#name, #binding)?)
     } else {

@@ -12,7 +12,7 @@ pub fn derive(input: &DeriveInput) -> syn::Result<TokenStream> {
         let value = match &field.mark {
             Mark::None => quote!(self.#member),
             Mark::Dim(dim) => quote!(#library::Along(#dim, &self.#member)),
-            Mark::Word(_) => quote!(#library::Whole(&self.#member)),
+            _ => quote!(#library::Whole(&self.#member)),
         };
         field.located(quote!(#member: cutter.field(#name, &#value)?))
     });

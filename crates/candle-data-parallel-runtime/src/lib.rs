@@ -18,7 +18,9 @@ pub use crate::device::{
     synchronize,
 };
 pub use crate::error::{Error, Result, warn};
-pub use crate::memory::{Route, copy_into, empty, flat, storage, transfer, variable};
+pub use crate::memory::{
+    Route, contiguous, copy_into, empty, flat, lacks_kernels, storage, to_dtype, transfer, variable,
+};
 pub use crate::nccl::{Nccl, NcclOperation};
 pub use crate::pending_copy::PendingCopy;
 pub use crate::stream::{Event, Readback, Stream, Timestamp};

@@ -44,9 +44,31 @@ fn allocate(shape: Shape, dtype: DType, device: &Device, is_variable: bool) -> R
     Ok(Tensor::from_storage(storage(shape.elem_count(), dtype, device)?, shape, BackpropOp::none(), is_variable))
 }
 
+/// Whether candle can only allocate and copy this type on this device, and has no kernels for it.
+pub fn lacks_kernels(dtype: DType, device: &Device) -> bool {
+    device.is_cuda() && matches!(dtype, DType::I16 | DType::I32 | DType::F8E4M3)
+}
+
+/// As candle's `contiguous`, without the graph, and for every type.
+pub fn contiguous(tensor: &Tensor) -> Result<Tensor> {
+    let tensor = tensor.detach();
+    if tensor.is_contiguous() || !lacks_kernels(tensor.dtype(), tensor.device()) {
+        return Ok(tensor.contiguous()?);
+    }
+    transfer(&tensor.to_device(&Device::Cpu)?, tensor.device(), Route::Direct)
+}
+
+/// As candle's `to_dtype`, for every pair of types.
+pub fn to_dtype(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+    if tensor.dtype() == dtype || ![tensor.dtype(), dtype].iter().any(|&dtype| lacks_kernels(dtype, tensor.device())) {
+        return Ok(tensor.to_dtype(dtype)?);
+    }
+    transfer(&transfer(tensor, &Device::Cpu, Route::Direct)?.to_dtype(dtype)?, tensor.device(), Route::Direct)
+}
+
 /// One dimension and no graph. For a contiguous tensor, this is a view of the same memory.
 pub fn flat(tensor: &Tensor) -> Result<Tensor> {
-    Ok(tensor.detach().reshape(tensor.elem_count())?)
+    Ok(contiguous(tensor)?.reshape(tensor.elem_count())?)
 }
 
 /// Fills the contiguous `target` from `source`, which has its type and size, on any device. The
@@ -60,7 +82,7 @@ pub fn copy_into(target: &Tensor, source: &Tensor, route: Route) -> Result<()> {
     if target.device().is_cpu() || source.device().is_cpu() {
         return to.upload(target, &transfer(source, &Device::Cpu, route)?);
     }
-    let source = source.detach().contiguous()?;
+    let source = contiguous(source)?;
     if target.device().same_device(source.device()) {
         return to.copy(target, &source, &Event::default(), route);
     }
@@ -78,7 +100,7 @@ pub fn transfer(source: &Tensor, device: &Device, route: Route) -> Result<Tensor
     }
     if device.is_cpu() && source.elem_count() > 0 {
         let _context = bind(source.device());
-        let compact = source.force_contiguous()?;
+        let compact = if source.is_contiguous() { source.force_contiguous()? } else { contiguous(&source)? };
         return Ok(compact.to_device(device)?);
     }
     let target = empty(source.shape(), source.dtype(), device)?;

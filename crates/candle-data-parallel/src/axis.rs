@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use candle_core::{Shape, Tensor};
-use runtime::{PendingCopy, Route, copy_into};
+use candle_core::{Device, Shape, Tensor};
+use runtime::{PendingCopy, Route, contiguous, copy_into, empty, lacks_kernels};
 
 use crate::error::Result;
 
@@ -50,7 +50,7 @@ impl Axis {
             Self::Dim(dim) => (tensor.detach(), dim),
             Self::Merged { steps } => {
                 let shape = [&[steps, self.rows_of(tensor)], &tensor.dims()[1..]].concat();
-                (tensor.detach().reshape(shape)?, 1)
+                (contiguous(tensor)?.reshape(shape)?, 1)
             }
         })
     }
@@ -59,7 +59,11 @@ impl Axis {
     pub fn cut(self, tensor: &Tensor, rows: &Range<usize>) -> Result<Tensor> {
         let (unmerged, dim) = self.unmerged(tensor)?;
         let part = unmerged.narrow(dim, rows.start, rows.len())?;
-        Ok(if part.rank() == tensor.rank() { part } else { part.reshape(self.shape_with(tensor, rows.len()))? })
+        Ok(if part.rank() == tensor.rank() {
+            part
+        } else {
+            contiguous(&part)?.reshape(self.shape_with(tensor, rows.len()))?
+        })
     }
 
     /// Writes each part, from any device, over the rows of the contiguous `whole` from a given one on.
@@ -69,6 +73,12 @@ impl Axis {
         parts: impl IntoIterator<Item = (usize, &'a Tensor)>,
         route: Route,
     ) -> Result<()> {
+        if self != Self::Dim(0) && lacks_kernels(whole.dtype(), whole.device()) {
+            // These types have no gradients, so the parts cover the whole.
+            let on_host = empty(whole.shape(), whole.dtype(), &Device::Cpu)?;
+            self.paste(&on_host, parts.into_iter().collect::<Vec<_>>(), route)?;
+            return Ok(copy_into(whole, &on_host, route)?);
+        }
         let (unmerged, dim) = self.unmerged(whole)?;
         let write_rows = |(copy, start, shape): (PendingCopy, usize, Shape)| -> Result<()> {
             Ok(unmerged.slice_set(&copy.wait()?.reshape(shape)?, dim, start)?)

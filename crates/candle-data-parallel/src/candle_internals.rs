@@ -1,8 +1,9 @@
 //! Everything that relies on how candle 0.11.1 works inside, and not on what it documents.
 //!
-//! Each assumption has a test below, so a candle that breaks one fails here by name. Two have no function:
+//! Each assumption has a test below, so a candle that breaks one fails here by name. Three have no function:
 //! - Backward gives each node a gradient in memory of its own, so the collectives may overwrite it.
-//! - Backward visits the arguments of a `cat` from the last to the first, each with all that only it leads to.
+//! - Backward visits the arguments of a node from the last to the first, each with all that only it leads to.
+//! - A node drops its arguments before its custom op.
 
 use std::hash::{Hash, Hasher};
 
@@ -57,6 +58,11 @@ pub(crate) fn removes_mean(norm: &BatchNorm) -> bool {
     !format!("{norm:?}").contains("remove_mean: false")
 }
 
+/// Whether a panic is that of a backward which came to a computed tensor that had got no gradient.
+pub(crate) fn says_gradient_is_missing(message: &str) -> bool {
+    message.contains("grad not populated")
+}
+
 /// candle passes on the errors of the driver, cuBLAS and cuRAND only as text.
 pub(crate) fn says_out_of_memory(message: &str) -> bool {
     ["OUT_OF_MEMORY", "ALLOC_FAILED", "ALLOCATION_FAILED"].iter().any(|code| message.contains(code))
@@ -93,6 +99,22 @@ mod tests {
         assert_eq!(listed, [&root, &taps[1], &leaves[1], &taps[0], &leaves[0]].map(Tensor::id));
         root.backward()?;
         assert_eq!(*visits.lock(), [1, 0]);
+        Ok(())
+    }
+
+    #[test]
+    fn a_computed_tensor_without_a_gradient_is_a_known_panic() -> Result<()> {
+        let root = node(&variable().sqr()?, (&1.into(), DType::F32, &Device::Cpu), |_, _| Ok(None))?;
+        let error = crate::error::contain(|| Ok(root.backward()?)).unwrap_err();
+        assert!(says_gradient_is_missing(&error.to_string()), "{error}");
+        Ok(())
+    }
+
+    #[test]
+    fn a_chain_of_nodes_drops_without_deep_recursion() -> Result<()> {
+        let longer = |chain: Tensor, _| node(&chain, (&1.into(), DType::F32, &Device::Cpu), |_, _| Ok(None));
+        let chain = (0..100_000).try_fold(variable().into_inner(), longer)?;
+        assert!(std::thread::spawn(move || drop(chain)).join().is_ok());
         Ok(())
     }
 

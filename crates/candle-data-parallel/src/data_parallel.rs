@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use candle_core::{Device, Module, ModuleT, Tensor};
 use candle_nn::VarBuilder;
+use parking_lot::RwLock;
 
+use crate::candle_internals::Serial;
 use crate::error::{Result, invalid};
-use crate::gather::{Leaves, Provenance, Traced, gather_on};
-use crate::group::DeviceGroup;
+use crate::gather::{Provenance, Record, Traced, gather_on};
+use crate::group::{DeviceGroup, GroupGuard};
 use crate::mode::Mode;
 use crate::parallel_apply::parallel_apply_on;
-use crate::replicate::{Instance, LastingReplicas, Replication};
+use crate::replicate::{Instance, LastingReplicas, Replication, Shareable};
 use crate::sampler::mix;
 use crate::scatter::scatter_on;
 use crate::{Built, Gather, Hold, Profile, Replicate, Scatter, Transport};
@@ -41,25 +43,42 @@ pub struct DataParallel<M> {
     pub(crate) replicas: Arc<LastingReplicas<M>>,
 }
 
-/// One parallel call, in its four steps. After a trial, it gives the output's leaves too.
+/// One parallel call, in its four steps.
 pub(crate) fn call<M: Replicate, I: Scatter, O: Gather>(
     replicas: &LastingReplicas<M>,
     input: &I,
     dim: usize,
+    shares: &[f64],
     mode: Mode,
-    f: impl Fn(&Instance<M>, I::Shard) -> candle_core::Result<O> + Sync,
-) -> Result<(O::Output, Leaves)> {
-    let Replication { group, parameters, weights, leaves, shares, .. } = &*replicas.replication;
-    let shares = if mode == Mode::Reference { vec![1.0] } else { shares.lock().clone() };
-    let _span = tracing::info_span!("call").entered();
-    group.enter(|guard| {
-        let (batch, shards) = scatter_on(group, input, dim, &shares, 1, mode)?;
+    f: impl Fn(Model<'_, M>, I::Shard) -> candle_core::Result<O> + Sync,
+) -> Result<(O::Output, Record)> {
+    let Replication { group, parameters, weights, leaves, .. } = &*replicas.replication;
+    let steps = |guard: &GroupGuard<'_>| {
+        let (batch, shards) = scatter_on(group, input, dim, shares, 1, mode)?;
         let instances = replicas.replicate_on(guard, &batch.split, mode)?;
         let outputs = parallel_apply_on(guard, weights, &batch.split, shards, |rank, shard| {
-            Ok(Traced::new(f(&instances[rank], shard)?, &group.devices[rank], mode)?)
+            run_traced(&instances[rank], mode, |model| f(model, shard))
         })?;
         gather_on(group, outputs, group.primary(), dim, Some(Provenance { batch: &batch, parameters, leaves }), mode)
-    })
+    };
+    let _span = tracing::info_span!("call").entered();
+    parameters.hook_switch.retrying(|| group.enter(steps))
+}
+
+/// A replica's model, which a closure locks for reading or, under `call_mut`, for writing.
+pub(crate) type Model<'a, M> = &'a RwLock<M>;
+
+fn run_traced<M: Replicate, O: Gather>(
+    instance: &Instance<M>,
+    mode: Mode,
+    closure: impl FnOnce(Model<'_, M>) -> candle_core::Result<O>,
+) -> Result<Traced<O>> {
+    let weights = &instance.weights;
+    let run = |model: Model<'_, M>| {
+        let started = Serial::now()?;
+        Traced::new(closure(model)?, &weights.device, mode, Some((&weights.leaves, started)))
+    };
+    if mode.tracks_gradients() { instance.run(run) } else { run(&instance.model) }
 }
 
 impl<M: Replicate> DataParallel<M> {
@@ -80,6 +99,10 @@ impl<M: Replicate> DataParallel<M> {
 
     fn group(&self) -> &DeviceGroup {
         &self.replicas.replication.group
+    }
+
+    pub(crate) fn shares(&self) -> Vec<f64> {
+        self.replicas.replication.shares.lock().clone()
     }
 
     /// The model that was wrapped.
@@ -159,7 +182,10 @@ impl<M: Replicate> DataParallel<M> {
         input: I,
         f: impl Fn(&M, I::Shard) -> candle_core::Result<O> + Sync,
     ) -> Result<O::Output> {
-        Ok(call(&self.replicas, &input, self.dim(), Mode::Train, |replica, shard| f(&replica.model.read(), shard))?.0)
+        Ok(call(&self.replicas, &input, self.dim(), &self.shares(), Mode::Train, |model, shard| {
+            f(&model.read(), shard)
+        })?
+        .0)
     }
 
     /// As [`call`](Self::call), but it builds no graph and keeps no activations.
@@ -168,7 +194,10 @@ impl<M: Replicate> DataParallel<M> {
         input: I,
         f: impl Fn(&M, I::Shard) -> candle_core::Result<O> + Sync,
     ) -> Result<O::Output> {
-        Ok(call(&self.replicas, &input, self.dim(), Mode::Infer, |replica, shard| f(&replica.model.read(), shard))?.0)
+        Ok(call(&self.replicas, &input, self.dim(), &self.shares(), Mode::Infer, |model, shard| {
+            f(&model.read(), shard)
+        })?
+        .0)
     }
 
     /// [`infer`](Self::infer) with state on each replica, such as a KV cache. Only later `call_mut`
@@ -178,8 +207,8 @@ impl<M: Replicate> DataParallel<M> {
         input: I,
         f: impl Fn(&mut M, I::Shard) -> candle_core::Result<O> + Sync,
     ) -> Result<O::Output> {
-        Ok(call(&self.replicas, &input, self.dim(), Mode::Infer, |replica, shard| {
-            f(&mut replica.model.write(), shard)
+        Ok(call(&self.replicas, &input, self.dim(), &self.shares(), Mode::Infer, |model, shard| {
+            f(&mut model.write(), shard)
         })?
         .0)
     }
@@ -208,7 +237,8 @@ impl<M: Replicate> DataParallel<M> {
         Ok(self.call(x, |model, x| model.forward_t(&x, train))?)
     }
 
-    /// Runs `work`, and reports where each device's time went in the calls and steps that it made.
+    /// Runs `work`, and reports where each device's time went in the calls and steps that it made. A panic in
+    /// `work` becomes an error.
     ///
     /// ```
     /// use candle_core::{Device, Tensor};
@@ -225,7 +255,7 @@ impl<M: Replicate> DataParallel<M> {
     }
 }
 
-impl<T: Send + Sync + 'static> DataParallel<Built<T>> {
+impl<T: Shareable> DataParallel<Built<T>> {
     /// Short for [`DataParallel::new`] of [`Built::new`].
     pub fn from_builder(
         vb: VarBuilder<'static>,

@@ -27,9 +27,10 @@ pub fn all() -> Result<Vec<Device>> {
     }
 }
 
-/// `n` CPU replicas: the same engine, on threads.
+/// `n` CPU replicas: the same engine, on threads. A wrapper takes [`MAX_DEVICES`] at most, and refuses
+/// more. The list is cut off at 65,536 entries, so an absurd `n` gets that refusal too.
 pub fn cpu(n: usize) -> Vec<Device> {
-    vec![Device::Cpu; n]
+    vec![Device::Cpu; n.min(1 << 16)]
 }
 
 /// Reads `auto`, `0,2`, `0-3`, `cuda:0,cuda:2` or `cpu,cpu`, in any letter case and spacing.

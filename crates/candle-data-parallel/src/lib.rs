@@ -69,7 +69,7 @@ pub use crate::error::{Error, Result};
 pub use crate::gather::{Concat, Each, Gather, Joiner, Keep, Mean, Sum, Weighted, gather};
 pub use crate::group::{Profile, Replica, replica};
 pub use crate::parallel_apply::parallel_apply;
-pub use crate::replicate::{Built, Hold, Replicas, Replicate, Replicator, replicate};
+pub use crate::replicate::{BufferMerge, Built, Hold, Replicas, Replicate, Replicator, replicate};
 pub use crate::sampler::Sampler;
 pub use crate::scatter::{Cutter, Host, Scatter, Whole, scatter};
 pub use crate::sharded::Sharded;

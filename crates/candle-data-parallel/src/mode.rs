@@ -4,6 +4,8 @@
 pub(crate) enum Mode {
     /// Gradients flow to the weights and the inputs.
     Train,
+    /// As `Train`, for the public steps, between which nothing can be kept.
+    Standalone,
     /// No graph is built.
     Infer,
     /// A run of `verify`: as `Train`, but it leaves the model's buffers alone, and records the outputs.

@@ -47,10 +47,12 @@ pub fn parallel_apply<M: Sync, S: Send, O: Send>(
     let models: &[M] = replicas;
     let one_row_each = Split::new(shards.len(), &vec![1.0; shards.len()], 1);
     replicas.group.enter(|guard| {
-        replicas.parameters.send(guard, &replicas.weights[..shards.len()], Freshness::Versioned)?;
-        let applied =
-            parallel_apply_on(guard, &replicas.weights, &one_row_each, shards, |rank, shard| f(&models[rank], shard))?;
-        Buffers::merge(&replicas.parameters, applied.iter().map(|one| &one.buffers), guard.route)?.apply()?;
+        replicas.parameters.send(guard, &replicas.weights[..shards.len()], Freshness::Held)?;
+        let applied = parallel_apply_on(guard, &replicas.weights, &one_row_each, shards, |rank, shard| {
+            Ok(f(&models[rank], shard)?)
+        })?;
+        Buffers::merge(&replicas.parameters, &applied.iter().map(|one| &one.buffers).collect::<Vec<_>>(), guard.route)?
+            .apply()?;
         Ok(applied.into_iter().map(|one| one.output).collect())
     })
 }
@@ -70,7 +72,7 @@ pub(crate) fn parallel_apply_on<S: Send, O: Send>(
     weights: &[Arc<Weights>],
     split: &Split,
     shards: Vec<S>,
-    f: impl Fn(usize, S) -> candle_core::Result<O> + Sync,
+    f: impl Fn(usize, S) -> Result<O> + Sync,
 ) -> Result<Vec<Applied<O>>> {
     let group = guard.group;
     let jobs = split.0.iter().zip(shards).map(|(part, shard)| (part.rank, (part.rows.clone(), shard))).collect();
@@ -87,9 +89,10 @@ pub(crate) fn apply<O>(
     weights: &Weights,
     rows: Range<usize>,
     scope: BatchScope,
-    closure: impl FnOnce() -> candle_core::Result<O>,
+    closure: impl FnOnce() -> Result<O>,
 ) -> Result<Applied<O>> {
     let count = rows.len();
-    let (output, meetings) = run_as_replica(communicator, rows, scope, closure)?;
+    let buffers: Vec<_> = weights.buffers.iter().map(|(_, buffer)| buffer.id()).collect();
+    let (output, meetings) = run_as_replica(communicator, rows, scope, &buffers, closure)?;
     Ok(Applied { output, meetings, buffers: Buffers::read(weights, count)? })
 }

@@ -53,17 +53,40 @@ impl Sampler {
         Ok(Self { start: self.start + part.start, end: self.start + part.end, ..self })
     }
 
-    /// This shard's indices in epoch `n`.
+    /// The most indices that an epoch may list or shuffle.
+    pub const MAX_LEN: usize = u32::MAX as usize;
+
+    /// This shard's indices in epoch `n`. Where [`try_epoch`](Self::try_epoch) fails, this warns and gives none.
     pub fn epoch(&self, n: usize) -> Vec<usize> {
-        let Some(seed) = self.seed else { return (self.start..self.end).collect() };
+        self.try_epoch(n)
+            .inspect_err(|error| runtime::warn(&format!("the epoch is empty: {error}")))
+            .unwrap_or_default()
+    }
+
+    /// As [`epoch`](Self::epoch), with an error past [`MAX_LEN`](Self::MAX_LEN), or if memory is short.
+    /// Shuffling takes 8 bytes for each index of the whole data set.
+    pub fn try_epoch(&self, n: usize) -> Result<Vec<usize>> {
+        let listed = if self.seed.is_some() { 0..self.len } else { self.start..self.end };
+        let mut order = Vec::new();
+        if listed.len() > Self::MAX_LEN || order.try_reserve_exact(listed.len()).is_err() {
+            invalid!(
+                "the sampler's `len` asks for {} indices at once, and the limit is {} or the free memory: sample blocks of rows",
+                listed.len(),
+                Self::MAX_LEN
+            );
+        }
+        order.extend(listed);
+        let Some(seed) = self.seed else { return Ok(order) };
         // Not `rand`, whose shuffles may change between versions: a resumed run needs its old order.
         let stream = mix(mix(seed) ^ n as u64);
-        let mut order: Vec<usize> = (0..self.len).collect();
         for position in 0..self.end {
             let random = mix(stream.wrapping_add(mix(position as u64)));
             order.swap(position, position + ((u128::from(random) * (self.len - position) as u128) >> 64) as usize);
         }
-        order[self.start..self.end].to_vec()
+        order.truncate(self.end);
+        order.drain(..self.start);
+        order.shrink_to_fit();
+        Ok(order)
     }
 }
 

@@ -62,7 +62,7 @@ impl SyncBatchNorm {
 
     /// The mean of each row of `values` over all replicas, and the number of values behind it.
     fn pooled_mean(&self, values: &Tensor) -> Result<(Tensor, f64)> {
-        let (sum, count) = all_sum(&values.sum_keepdim(1)?, values.dim(1)?, &self.name)?;
+        let (sum, count) = all_sum(&values.sum_keepdim(1)?, values.dim(1)?, &self.name, self.running_mean().id())?;
         Ok(((sum / count as f64)?, count as f64))
     }
 

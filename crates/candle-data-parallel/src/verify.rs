@@ -9,12 +9,13 @@ use runtime::{Route, bind, transfer};
 use crate::candle_internals::backward_order;
 use crate::data_parallel::call;
 use crate::error::{Error, Result, contain, invalid};
-use crate::gather::{Joined, Leaves};
+use crate::gather::{Joined, Record};
 use crate::group::with_deep_stack;
 use crate::mode::Mode;
-use crate::replicate::{LastingReplicas, Parameters, Role};
+use crate::replicate::{LastingReplicas, Parameters};
 use crate::sampler::mix;
 use crate::scatter::measure;
+use crate::split::Split;
 use crate::{DataParallel, Gather, Replicate, Scatter, Transport};
 
 /// Other dimensions are tried up to this one.
@@ -32,6 +33,8 @@ pub enum Cause {
     RowOrder,
     /// A row's result depends on other rows.
     MixesRows,
+    /// Only buffers differ: the way they are merged does not suit how forward writes them.
+    Buffers,
 }
 
 /// What [`DataParallel::verify`](crate::DataParallel::verify) found. `Display` names what differs.
@@ -53,7 +56,7 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    /// Whether outputs and gradients are those of one device, up to rounding.
+    /// Whether outputs, gradients and buffers are those of one device, up to rounding.
     pub fn is_match(&self) -> bool {
         self.cause.is_none()
     }
@@ -68,7 +71,7 @@ impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const MOST_LINES: usize = 8;
         match self.cause {
-            None => write!(f, "outputs and gradients match those of one device"),
+            None => write!(f, "outputs, gradients and buffers match those of one device"),
             Some(Cause::Randomness) => write!(
                 f,
                 "the closure is random: two runs on one device differ; turn off dropout and noise to verify it"
@@ -85,6 +88,11 @@ impl fmt::Display for Verdict {
                 "the closure mixes rows, and sees only its shard's: return the rows and mix them outside, use `SyncBatchNorm` \
                  for batch norm, or give a mean its true count with `Weighted`"
             ),
+            Some(Cause::Buffers) => write!(
+                f,
+                "buffers end up different: they become the replicas' mean, unless marked `#[replicate(buffer = \"sum\")]`, \
+                 `\"max\"` or `\"min\"`"
+            ),
         }?;
         self.differences.iter().take(MOST_LINES).try_for_each(|line| write!(f, "\n  {line}"))?;
         match self.differences.len().saturating_sub(MOST_LINES) {
@@ -98,20 +106,23 @@ impl fmt::Display for Verdict {
 #[derive(Clone)]
 struct Values {
     shape: Vec<usize>,
+    /// The coarsest type that went into the values.
     dtype: DType,
     values: Vec<f64>,
 }
 
-/// Outputs by path, and gradients by variable.
+/// Outputs by path, and gradients and buffers by name.
 struct Observed {
     outputs: BTreeMap<String, Values>,
     gradients: BTreeMap<String, Values>,
+    buffers: BTreeMap<String, Values>,
 }
 
 impl Values {
-    fn of(tensor: &Tensor) -> Result<Self> {
+    fn of(tensor: &Tensor, has_half_precision: bool) -> Result<Self> {
+        let dtype = if has_half_precision && tensor.dtype().is_float() { DType::BF16 } else { tensor.dtype() };
         let values = transfer(tensor, &Device::Cpu, Route::Direct)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1()?;
-        Ok(Self { shape: tensor.dims().to_vec(), dtype: tensor.dtype(), values })
+        Ok(Self { shape: tensor.dims().to_vec(), dtype, values })
     }
 
     fn largest(&self) -> f64 {
@@ -161,7 +172,18 @@ impl Observed {
     fn differences(&self, other: &Self) -> Vec<String> {
         // A gradient that is zero on paper is all rounding noise, on the scale of the others.
         let floor = self.gradients.values().map(Values::largest).fold(0.0, f64::max) / 10.0;
-        [compare(&self.outputs, &other.outputs, 0.0), compare(&self.gradients, &other.gradients, floor)].concat()
+        [
+            compare(&self.outputs, &other.outputs, 0.0),
+            compare(&self.gradients, &other.gradients, floor),
+            self.buffer_differences(other),
+        ]
+        .concat()
+    }
+
+    fn buffer_differences(&self, other: &Self) -> Vec<String> {
+        // A running mean that is zero on paper is rounding noise too.
+        let floats = self.buffers.values().filter(|buffer| buffer.dtype.is_float());
+        compare(&self.buffers, &other.buffers, (floats.map(Values::largest).fold(0.0, f64::max) / 10.0).min(1.0))
     }
 
     /// Whether some outputs differ, and only in the order of their values.
@@ -180,11 +202,13 @@ fn probe(output: &Tensor) -> Result<Tensor> {
     Ok((output * transfer(&weights, output.device(), Route::Direct)?)?.sum_all()?.to_dtype(DType::F64)?)
 }
 
-fn observe(parameters: &Parameters, leaves: Leaves, reference: Option<&Observed>) -> Result<Observed> {
+fn observe(parameters: &Parameters, record: Record, reference: Option<&Observed>) -> Result<Observed> {
+    let values_of = |tensor: &Tensor| Values::of(tensor, record.has_half_precision);
+    let ids = parameters.ids();
     let mut outputs = BTreeMap::new();
     let mut gradients = BTreeMap::new();
     let mut loss = None::<Tensor>;
-    for (path, leaf) in leaves {
+    for (path, leaf) in record.leaves {
         let name = format!("`{path}`");
         let tensor = match leaf {
             Joined::Tensor(tensor) => tensor,
@@ -200,25 +224,26 @@ fn observe(parameters: &Parameters, leaves: Leaves, reference: Option<&Observed>
             let term = probe(&tensor)?;
             loss = Some(loss.map_or(Ok(term.clone()), |loss| loss + term)?);
         }
-        outputs.insert(name, Values::of(&tensor)?);
+        outputs.insert(name, values_of(&tensor)?);
     }
     if let Some(loss) = loss {
         let found = loss.backward()?;
-        let ids = parameters.ids();
         for variable in backward_order(&loss).into_iter().filter(|node| node.is_variable()) {
             let name = match ids.get(&variable.id()) {
-                Some(&parameter) if parameters.list[parameter].role == Role::Buffer => continue,
                 Some(&parameter) => format!("the gradient of `{}`", parameters.list[parameter].name),
                 None => format!("the gradient of the input's variable {:?} ({:?})", variable.dims(), variable.id()),
             };
-            gradients.extend(found.get(variable).map(Values::of).transpose()?.map(|values| (name, values)));
+            gradients.extend(found.get(variable).map(values_of).transpose()?.map(|values| (name, values)));
         }
     }
-    Ok(Observed { outputs, gradients })
+    let buffer = |(buffer, values): &(Tensor, Tensor)| {
+        Ok((format!("the buffer `{}`", parameters.list[ids[&buffer.id()]].name), values_of(values)?))
+    };
+    Ok(Observed { outputs, gradients, buffers: record.buffers.iter().map(buffer).collect::<Result<_>>()? })
 }
 
 impl<M: Replicate> DataParallel<M> {
-    /// Runs `f` on one device and in parallel, and compares outputs and gradients. If they differ,
+    /// Runs `f` on one device and in parallel, and compares outputs, gradients and buffers. If they differ,
     /// the verdict names the likely cause. Weights and buffers stay as they were. `Each` and `Items`
     /// outputs are not compared.
     pub fn verify<I: Scatter, O: Gather>(
@@ -234,9 +259,23 @@ impl<M: Replicate> DataParallel<M> {
         };
         let replicas = twice.as_ref().unwrap_or(&self.replicas);
         let _context = bind(&self.devices()[0]);
+        let shares_for = |mode, dim| {
+            let splits = |shares: &Vec<f64>| {
+                measure(&input, dim).is_ok_and(|batch| Split::new(batch.rows, shares, 1).0.len() > 1)
+            };
+            // Shares that leave every row on one replica would hide the faults too.
+            let even = || vec![1.0; replicas.tracked.len()];
+            if mode == Mode::Reference { vec![1.0] } else { Some(self.shares()).filter(splits).unwrap_or_else(even) }
+        };
+        if measure(&input, dim)?.rows == 1 {
+            runtime::warn(
+                "`verify` was given a single row, which cannot be split, so a match proves nothing: pass several",
+            );
+        }
         let run = |mode, dim, reference: Option<&Observed>| {
-            let (_, leaves) = call(replicas, &input, dim, mode, |replica, shard| f(&replica.model.read(), shard))?;
-            with_deep_stack(|| contain(|| observe(&replicas.replication.parameters, leaves, reference)))
+            let (_, record) =
+                call(replicas, &input, dim, &shares_for(mode, dim), mode, |model, shard| f(&model.read(), shard))?;
+            with_deep_stack(|| contain(|| observe(&replicas.replication.parameters, record, reference)))
         };
         let reference = run(Mode::Reference, dim, None)?;
         if reference.outputs.is_empty() {
@@ -257,12 +296,15 @@ impl<M: Replicate> DataParallel<M> {
         }
         // A dimension of one row would put the whole batch on one replica, and match for that reason.
         let matches = |&other: &usize| {
-            let splits = other != dim && measure(&input, other).is_ok_and(|(rows, _)| rows > 1);
+            let splits = other != dim && measure(&input, other).is_ok_and(|batch| batch.rows > 1);
             splits
                 && run(Mode::Trial, other, Some(&reference))
                     .is_ok_and(|parallel| reference.differences(&parallel).is_empty())
         };
+        let only_buffers =
+            parallel.as_ref().is_ok_and(|parallel| reference.buffer_differences(parallel) == differences);
         let cause = match (0..=LAST_DIM).find(matches) {
+            _ if only_buffers => Cause::Buffers,
             Some(other) => Cause::WrongDim(other),
             None if reference.is_reordered(&parallel?) => Cause::RowOrder,
             None => Cause::MixesRows,

@@ -2,19 +2,21 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use candle_core::Tensor;
+use candle_core::{Tensor, TensorId};
 use runtime::{Stream, empty, flat};
 
-use super::node;
+use super::hook::placeholder;
+use super::node::node2;
 use super::pass::running_communicator;
 use crate::error::{Result, invalid};
-use crate::group::{BatchScope, Communicator, with_running};
+use crate::group::{BatchScope, Communicator, with_running_for};
 
 /// The sums of a small tensor and of a count over the replicas that run the current closure.
-/// `layer` must be the same on all of them. Outside a closure, both come back as they are.
-pub(crate) fn all_sum(own: &Tensor, count: usize, layer: &str) -> Result<(Tensor, usize)> {
+/// `layer` must be the same on all of them. `buffer` is one of the layer's, by which a thread that the closure
+/// started finds its replica. Outside a closure, both come back as they are.
+pub(crate) fn all_sum(own: &Tensor, count: usize, layer: &str, buffer: TensorId) -> Result<(Tensor, usize)> {
     static NEXT_ID: AtomicUsize = AtomicUsize::new(0);
-    let place = with_running(|running| {
+    let place = with_running_for(buffer, |running| {
         running.met += 1;
         (running.communicator.clone(), running.scope, running.met)
     });
@@ -26,7 +28,7 @@ pub(crate) fn all_sum(own: &Tensor, count: usize, layer: &str) -> Result<(Tensor
         Some((communicator, BatchScope::Shared, nth)) if communicator.members.len() > 1 => (communicator, nth),
         _ => return Ok((own.clone(), count)),
     };
-    let offer = (layer.to_string(), count, NEXT_ID.fetch_add(1, Ordering::Relaxed));
+    let offer = (layer.to_string(), count, NEXT_ID.fetch_add(1, Ordering::Relaxed), own.track_op());
     let offers = communicator.exchange(("a `SyncBatchNorm` layer", nth), offer)?;
     if let Some((other, ..)) = offers.iter().find(|(other, ..)| other != layer) {
         invalid!(
@@ -35,19 +37,22 @@ pub(crate) fn all_sum(own: &Tensor, count: usize, layer: &str) -> Result<(Tensor
     }
     let id = offers[0].2;
     let members = communicator.members.clone();
-    let total = node(own, (own.shape(), own.dtype(), own.device()), move |_, gradient| {
+    // If any replica's sum has a gradient, all must take part in its backward, whatever their own depends on.
+    let is_tracked = offers.iter().any(|(.., is_tracked)| *is_tracked);
+    let tracker = if is_tracked { placeholder(own.device())? } else { own.clone() };
+    let total = node2([own, &tracker], (own.shape(), own.dtype(), own.device()), move |_, gradient| {
         let Some(communicator) = running_communicator() else {
             invalid!("`backward` through `SyncBatchNorm` needs every replica: call it on the gathered output")
         };
         let total = empty(gradient.shape(), gradient.dtype(), gradient.device())?;
         add_over(&communicator.among(members.clone()), "the backward of `SyncBatchNorm`", id, gradient, &total)?;
-        Ok(Some(total))
+        Ok((Some(total), None))
     })?;
     add_over(&communicator, "the statistics of `SyncBatchNorm`", id, own, &total)?;
-    if total.track_op() {
-        with_running(|running| running.meetings.push(total.clone()));
+    if is_tracked {
+        with_running_for(buffer, |running| running.meetings.push(total.clone()));
     }
-    Ok((total, offers.iter().map(|(_, count, _)| count).sum()))
+    Ok((total, offers.iter().map(|(_, count, ..)| count).sum()))
 }
 
 /// Every member adds the same terms in the same order, so all get the same bits.

@@ -1,34 +1,27 @@
-//! The node of the caller's graph behind which the replicas' graphs hide.
+//! The nodes of the caller's graph behind which the replicas' graphs hide.
 //!
 //! ```text
-//! variables and inputs -> one anchor each -> cat -> join -> outputs
+//! variables ---------> one anchor each -> cat -> join --> every output
+//! computed tensors --> one anchor each -> cat ----------> the outputs that depend on them
 //! ```
-//! Walking back, each output keeps its gradient, the join runs the replicas' backward, and each
-//! anchor hands over the gradient of its tensor.
+//! Walking back, each output keeps its gradient, the join runs the replicas' backward, and each anchor hands
+//! over the gradient of its tensor. candle needs a gradient for every computed tensor that it visits, and
+//! zeros can turn into NaN further back. So those hang only on the outputs that use them, and if backward
+//! comes to one before the join, the replicas run then, for the outputs so far.
 
-use std::collections::{HashMap, HashSet};
-use std::ops::Range;
-use std::sync::{Arc, Weak};
-use std::thread::{self, ThreadId};
+use std::cell::{Cell, OnceCell};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Shape, Tensor, TensorId};
-use parking_lot::Mutex;
-use runtime::{PendingCopy, bind, flat, variable};
 
-use super::node::{link, node};
-use super::{Input, Leaves, Origin, Pass, Reach, Sink, captured_variable};
-use crate::axis::Axis;
-use crate::collective::{Buckets, ReduceToPrimary, Total, Totals, add_up};
+use super::hidden::{HiddenGraph, ModelLeaves, Piece};
+use super::hook::placeholder;
+use super::node::{link, node, node2};
+use super::{Origin, Reach};
+use crate::candle_internals::backward_order;
 use crate::error::{Result, invalid};
-use crate::group::{Communicator, DeviceGroup, GroupGuard, phase, with_deep_stack_if};
-
-/// A model's tensors, whose gradients travel in buckets.
-pub(crate) struct ModelLeaves {
-    pub sources: Vec<Tensor>,
-    pub buckets: Arc<Buckets>,
-    /// Each rank's leaves, whose items index `sources`.
-    pub by_rank: Vec<Arc<Leaves>>,
-}
+use crate::group::DeviceGroup;
 
 /// One replica's graph.
 pub(crate) struct ReplicaGraph {
@@ -44,290 +37,156 @@ impl ReplicaGraph {
     }
 }
 
-/// What a replica's tensor gets of an output's gradient.
-pub(crate) enum Share {
-    Rows(Axis, Range<usize>),
-    Times(f64),
-    /// Zeros, even if its own values are not finite.
-    LeftOut,
-}
-
-/// A replica's tensor that went into an output.
-pub(crate) struct Piece {
-    pub rank: usize,
-    pub root: Tensor,
-    pub share: Share,
-}
-
-/// Holds parts of replicas' graphs, which need a deep stack and the primary's context to drop.
-struct DeepDrop<T> {
-    value: Option<T>,
-    primary: Device,
-    is_deep: bool,
-}
-
-impl<T> Drop for DeepDrop<T> {
-    fn drop(&mut self) {
-        let _context = bind(&self.primary);
-        with_deep_stack_if(self.is_deep, || self.value = None);
-    }
-}
-
-/// An output's gradient, waiting for the join.
-struct Arrival {
-    pieces: Arc<DeepDrop<Vec<Piece>>>,
-    gradient: Tensor,
-}
-
-/// The state of one backward of the caller's. Several threads may each run one on the same graph.
-#[derive(Default)]
-struct Walk {
-    /// That backward's own gradients keep these alive, so one that fails leaves nothing for the next.
-    arrivals: Vec<Weak<Arrival>>,
-    results: HashMap<TensorId, Total>,
-    /// Tensors of the primary that would otherwise be freed while another GPU is current.
-    spent: Vec<Tensor>,
-}
-
-struct Graph {
-    group: Arc<DeviceGroup>,
-    model: Option<Arc<ModelLeaves>>,
-    meetings: DeepDrop<Vec<(usize, Vec<Tensor>)>>,
-    /// The origin of each reached variable that is not the model's. A variable without one was captured.
-    origins: HashMap<TensorId, Origin>,
-    walks: Mutex<HashMap<ThreadId, Walk>>,
-}
-
 pub(crate) struct Join {
-    graph: Arc<Graph>,
+    graph: Arc<HiddenGraph>,
     node: Tensor,
+    /// The caller's tensors that are not variables, each with its anchor.
+    computed: Vec<(Tensor, Tensor)>,
+    /// The place of each in `computed`.
+    places: HashMap<TensorId, usize>,
+    all_anchors: OnceCell<Tensor>,
+    /// The number of tracked tensors in all replicas' outputs.
+    roots: usize,
+    /// How many more nodes may be visited to find out what single outputs depend on. Past that, an output is
+    /// taken to depend on everything, so that many outputs of one large graph do not take quadratic time.
+    budget: Cell<usize>,
+}
+
+/// The caller's tensors that the replicas' graphs start at, and the origin of each leaf that is not the model's.
+/// A leaf without an origin was captured.
+fn trace(
+    model: Option<&Arc<ModelLeaves>>,
+    replicas: &[ReplicaGraph],
+    origin_of: impl Fn(TensorId) -> Option<Origin>,
+) -> Result<(Vec<Tensor>, HashMap<TensorId, Origin>)> {
+    let mut items = Vec::new();
+    let mut sources = Vec::new();
+    let mut origins = HashMap::new();
+    let mut unknown = Vec::new();
+    for replica in replicas {
+        origins.extend(replica.reach.local.iter().map(|&id| (id, Origin::Untrained)));
+        for variable in &replica.reach.variables {
+            if let Some(item) = model.and_then(|model| model.by_rank[replica.rank].get(variable.id())) {
+                items.extend(item);
+                continue;
+            }
+            match origin_of(variable.id()) {
+                Some(Origin::Dropped) => {
+                    invalid!("the `Replicas` were dropped before `gather`: keep them until it returns")
+                }
+                Some(origin) => {
+                    sources.extend(origin.source().cloned());
+                    origins.insert(variable.id(), origin);
+                }
+                None => unknown.push(variable.clone()),
+            }
+        }
+    }
+    if let Some(model) = model {
+        model.buckets.sort_by_arrival(&mut items);
+        sources.splice(..0, items.into_iter().map(|item| model.sources[item].clone()));
+    } else if sources.is_empty() {
+        // Tensors that came from no replica at all are simply the caller's own.
+        origins.extend(unknown.iter().map(|variable| (variable.id(), Origin::whole(variable))));
+        sources = unknown;
+    }
+    let mut seen = HashSet::new();
+    sources.retain(|source| seen.insert(source.id()));
+    Ok((sources, origins))
 }
 
 impl Join {
-    /// `None` if the replicas' outputs depend on no variable.
+    /// `None` if the replicas' outputs depend on no variable. `origin_of` knows the leaves that are not the model's.
     pub fn new(
         group: &Arc<DeviceGroup>,
         device: &Device,
         model: Option<&Arc<ModelLeaves>>,
         replicas: Vec<ReplicaGraph>,
+        origin_of: impl Fn(TensorId) -> Option<Origin>,
     ) -> Result<Option<Self>> {
-        let mut sources = Vec::new();
-        let mut origins = HashMap::new();
-        let mut unknown = Vec::new();
-        let mut items = Vec::new();
-        for replica in &replicas {
-            for variable in &replica.reach.variables {
-                if let Some(item) = model.and_then(|model| model.by_rank[replica.rank].get(&variable.id())) {
-                    items.extend(item);
-                    continue;
-                }
-                match Origin::of(variable.id()) {
-                    Some(Origin::Dropped) => {
-                        invalid!("the `Replicas` were dropped before `gather`: keep them until it returns")
-                    }
-                    Some(origin) => {
-                        if let Origin::Part { input, .. } = &origin {
-                            sources.push(input.source.clone());
-                        }
-                        origins.insert(variable.id(), origin);
-                    }
-                    None => unknown.push(variable.clone()),
-                }
-            }
-        }
-        if let Some(model) = model {
-            model.buckets.sort_by_arrival(&mut items);
-            // Weights go first. An input may lead to an earlier call, and these sums would hold their memory throughout it.
-            sources.splice(..0, items.into_iter().map(|item| model.sources[item].clone()));
-        }
-        if model.is_none() && sources.is_empty() {
-            // Tensors that came from no replica at all are simply the caller's own.
-            origins.extend(unknown.iter().map(|variable| (variable.id(), Origin::whole(variable))));
-            sources = unknown;
-        } else if !unknown.is_empty() {
-            // Backward must get as far as the join, to report them.
-            sources.push(variable(1, DType::F32, device)?);
-        }
-        let is_deep = replicas.iter().any(ReplicaGraph::is_deep);
-        let meetings = replicas.into_iter().map(|replica| (replica.rank, replica.meetings)).collect();
-        let meetings = DeepDrop { value: Some(meetings), primary: device.clone(), is_deep };
-        let graph =
-            Arc::new(Graph { group: group.clone(), model: model.cloned(), meetings, origins, walks: Mutex::default() });
-
-        let mut seen = HashSet::new();
-        sources.retain(|source| seen.insert(source.id()));
-        if sources.is_empty() {
+        if replicas.iter().all(|replica| replica.reach.variables.is_empty()) {
             return Ok(None);
         }
-        // Inputs on other GPUs go first, so that the walk ends with the primary current.
-        sources.sort_by_key(|source| source.device().is_cpu() || source.device().location() == device.location());
-        // The walk takes the last anchor first, and should not wait for a late gradient while others are there.
-        let anchors = sources.iter().rev().map(|source| graph.anchor(source, device)).collect::<Result<Vec<_>>>()?;
+        let (mut sources, origins) = trace(model, &replicas, origin_of)?;
+        let roots = replicas.iter().map(|replica| replica.reach.roots).sum();
+        let nodes: usize = replicas.iter().map(|replica| replica.reach.nodes).sum();
+        // Through a meeting, one replica's output depends on what only another's graph shows.
+        let has_meetings = replicas.iter().any(|replica| !replica.meetings.is_empty());
+        let budget = Cell::new(if has_meetings { 0 } else { 16 * nodes + (1 << 20) });
+        let graph = Arc::new(HiddenGraph::new(group, device, model, replicas, origins));
+
+        // Tensors on other GPUs go first, so that backward ends with the primary current.
+        let is_near = |source: &Tensor| source.device().is_cpu() || source.device().location() == device.location();
+        sources.sort_by_key(is_near);
+        let mut anchors = Vec::new();
+        let mut computed = Vec::new();
+        // Backward takes the last anchor first, and should not wait for a late gradient while others are there.
+        for source in sources.into_iter().rev() {
+            let for_backward = graph.clone();
+            let anchor = link(&source, device, move |source, spent| for_backward.take_gradient(source, spent))?;
+            if source.is_variable() || !is_near(&source) {
+                anchors.push(anchor)
+            } else {
+                computed.push((source, anchor))
+            }
+        }
+        let parent = if anchors.is_empty() { placeholder(device)? } else { Tensor::cat(&anchors, 0)? };
         let for_backward = graph.clone();
-        let node = link(&Tensor::cat(&anchors, 0)?, device, move |anchors, _| {
-            for_backward.group.enter(|guard| for_backward.backward(guard))?;
-            Ok(Some(anchors.zeros_like()?))
+        let node = link(&parent, device, move |parent, _| {
+            for_backward.run_replicas()?;
+            Ok((!parent.is_variable()).then(|| parent.zeros_like()).transpose()?)
         })?;
-        Ok(Some(Self { graph, node }))
+        let places = computed.iter().enumerate().map(|(place, (source, _))| (source.id(), place)).collect();
+        Ok(Some(Self { graph, node, computed, places, all_anchors: OnceCell::new(), roots, budget }))
     }
 
     /// An output for the caller to fill, whose gradient goes to `pieces`.
     pub fn output(&self, shape: &Shape, dtype: DType, pieces: Vec<Piece>) -> Result<Tensor> {
         let graph = self.graph.clone();
-        let device = self.node.device();
-        let pieces =
-            Arc::new(DeepDrop { value: Some(pieces), primary: device.clone(), is_deep: graph.meetings.is_deep });
-        node(&self.node, (shape, dtype, device), move |join, gradient| {
-            let arrival = Arc::new(Arrival { pieces: pieces.clone(), gradient: gradient.clone() });
-            graph.with_walk(|walk| walk.arrivals.push(Arc::downgrade(&arrival)));
-            // The join's gradient is a sum of these tokens, and so keeps each arrival alive.
-            let token = link(join, join.device(), move |_, _| {
-                let _lives_with_the_token = &arrival;
-                Ok(None)
-            })?;
-            Ok(Some(token))
-        })
-    }
-}
-
-/// Collects one replica's gradients: the model's for the sum, and the others as they are.
-struct Collector {
-    reduction: Option<ReduceToPrimary>,
-    /// Items from this one on are not the model's.
-    first_input: usize,
-    inputs: Vec<(usize, Tensor)>,
-}
-
-impl Sink for Collector {
-    fn put(&mut self, item: usize, gradient: Option<&Tensor>) -> Result<()> {
-        match (item.checked_sub(self.first_input), &mut self.reduction) {
-            (None, Some(reduction)) => reduction.put(item, gradient)?,
-            (input, _) => self.inputs.extend(input.zip(gradient.cloned())),
-        }
-        Ok(())
-    }
-}
-
-/// The gradient of an input's rows from a given one on.
-type InputGradient = (Arc<Input>, usize, Tensor);
-
-impl Graph {
-    fn with_walk<T>(&self, work: impl FnOnce(&mut Walk) -> T) -> T {
-        work(self.walks.lock().entry(thread::current().id()).or_default())
-    }
-
-    fn anchor(self: &Arc<Self>, source: &Tensor, device: &Device) -> Result<Tensor> {
-        let graph = self.clone();
-        link(source, device, move |source, spent| {
-            let gradient = graph.with_walk(|walk| {
-                if source.device().location() != spent.device().location() {
-                    walk.spent.push(spent.clone());
-                }
-                walk.results.remove(&source.id())
-            });
-            Ok(match gradient {
-                Some(total) => Some(total.wait()?.reshape(source.shape())?),
-                // candle panics at any other node that gets no gradient.
-                None if !source.is_variable() => Some(source.zeros_like()?),
-                None => None,
-            })
-        })
-    }
-
-    fn backward(&self, guard: &GroupGuard<'_>) -> Result<()> {
-        let group = guard.group;
-        let walk = self.with_walk(std::mem::take);
-        let meetings = self.meetings.value.as_deref().unwrap_or_default();
-        let active: Arc<[usize]> = meetings.iter().map(|(rank, _)| *rank).collect();
-        let mut jobs: Vec<_> =
-            meetings.iter().map(|(rank, meetings)| (*rank, (Vec::new(), meetings.as_slice()))).collect();
-        let scattering = phase!(group, "scatter");
-        for arrival in walk.arrivals.iter().filter_map(Weak::upgrade) {
-            let _context = bind(arrival.gradient.device());
-            let send = |Piece { rank, root, share }: &Piece| {
-                let gradient = match share {
-                    Share::Rows(axis, rows) => axis.cut(&arrival.gradient, rows)?,
-                    Share::Times(factor) => arrival.gradient.affine(*factor, 0.0)?,
-                    Share::LeftOut => return Ok(None),
-                };
-                PendingCopy::start(&gradient, root.device(), guard.route)
-                    .map(Some)
-                    .map_err(|error| group.blame(*rank, error.into()))
-            };
-            // Each travels while the next is cut, and the primary's own comes last.
-            let pieces = arrival.pieces.value.as_deref().unwrap_or_default().iter().rev();
-            let copies = pieces.clone().map(send).collect::<Result<Vec<_>>>()?;
-            for (Piece { rank, root, .. }, copy) in pieces.zip(copies) {
-                let gradient =
-                    copy.map(PendingCopy::wait).transpose().map_err(|error| group.blame(*rank, error.into()))?;
-                jobs[active.partition_point(|other| other < rank)].1.0.push((root.clone(), gradient));
+        let like = (shape, dtype, self.node.device());
+        let is_only_output = pieces.len() == self.roots;
+        let anchors = if is_only_output { self.anchors_of_all()? } else { self.anchors_of(&pieces)? };
+        let pieces = graph.hide(pieces);
+        match (anchors, self.computed.as_slice()) {
+            (None, _) => node(&self.node, like, move |join, gradient| graph.arrive(join, &pieces, gradient)),
+            // candle's walk is recursive. Without the anchor, a chain of calls is no deeper than on one device.
+            (_, [(source, _)]) if is_only_output && source.device().same_device(like.2) => {
+                node2([source, &self.node], like, move |parents, gradient| {
+                    let token = graph.arrive(&parents[1], &pieces, gradient)?;
+                    Ok((graph.take_gradient(&parents[0], gradient)?, token))
+                })
             }
+            // The join goes first: an input may lead to an earlier call, and the weights' sums would wait throughout it.
+            (Some(anchors), _) => node2([&anchors, &self.node], like, move |parents, gradient| {
+                Ok((Some(parents[0].zeros_like()?), graph.arrive(&parents[1], &pieces, gradient)?))
+            }),
         }
-        drop(scattering);
-        if active[0] != 0 {
-            jobs.insert(0, (0, (Vec::new(), &[])));
-        }
-        let (terms, inputs): (Vec<_>, Vec<_>) = guard
-            .run(jobs, |communicator, (seeds, meetings)| self.replica_backward(communicator, &active, seeds, meetings))?
-            .into_iter()
-            .unzip();
-
-        let _phase = phase!(group, "gather");
-        let mut results = HashMap::new();
-        if let Some(model) = &self.model {
-            let totals = group.run_wide(|| add_up(terms, model.sources.len()))?;
-            results.extend(model.sources.iter().zip(totals).filter_map(|(source, total)| Some((source.id(), total?))));
-        }
-        let mut inputs: Vec<InputGradient> = inputs.into_iter().flatten().collect();
-        while let Some(input) = inputs.first().map(|(input, ..)| input.clone()) {
-            let parts = inputs.extract_if(.., |(other, ..)| Arc::ptr_eq(other, &input));
-            let parts: Vec<_> = parts.map(|(_, start, gradient)| (start, gradient)).collect();
-            let _context = bind(input.source.device());
-            let mut gradient = flat(&input.assemble(&parts, guard.route)?)?;
-            if let Some(earlier) = results.remove(&input.source.id()) {
-                gradient = (earlier.wait()? + gradient)?;
-            }
-            results.insert(input.source.id(), Total::of(gradient));
-        }
-        self.with_walk(|walk| walk.results = results);
-        Ok(())
     }
 
-    fn replica_backward(
-        &self,
-        communicator: &Communicator,
-        active: &Arc<[usize]>,
-        seeds: Vec<(Tensor, Option<Tensor>)>,
-        meetings: &[Tensor],
-    ) -> Result<(Totals, Vec<InputGradient>)> {
-        let group = &self.group;
-        let model = self.model.as_deref();
-        let running = phase!(group, "backward", communicator.rank);
-        let first_input = model.map_or(0, |model| model.sources.len());
-        let mut origins = Vec::new();
-        let pass = Pass::new(&communicator.among(active.clone()), seeds, meetings, |variable| {
-            if let Some(leaf) = model.and_then(|model| model.by_rank[communicator.rank].get(&variable.id())) {
-                return Ok(*leaf);
-            }
-            match self.origins.get(&variable.id()) {
-                Some(Origin::Part { input, rows }) => origins.push((input.clone(), rows.start)),
-                Some(_) => return Ok(None),
-                None => return Err(captured_variable(variable)),
-            }
-            Ok(Some(first_input + origins.len() - 1))
-        })?;
-        let mut schedule = pass.schedule.clone();
-        schedule.items.retain(|&item| item < first_input);
-        let reduction =
-            model.map(|model| ReduceToPrimary::begin(communicator, &model.buckets, &schedule)).transpose()?;
-        let collector = pass.run(Collector { reduction, first_input, inputs: Vec::new() })?;
-        drop(running);
-        let _phase = phase!(group, "reduce", communicator.rank);
-        let terms = collector.reduction.map(ReduceToPrimary::finish).transpose()?;
-        let inputs = collector
-            .inputs
-            .into_iter()
-            .map(|(index, gradient)| (origins[index].0.clone(), origins[index].1, gradient));
-        Ok((terms.unwrap_or_default(), inputs.collect()))
+    fn anchors_of_all(&self) -> Result<Option<Tensor>> {
+        if self.all_anchors.get().is_none() && !self.computed.is_empty() {
+            let all = Tensor::cat(&self.computed.iter().map(|(_, anchor)| anchor).collect::<Vec<_>>(), 0)?;
+            self.all_anchors.get_or_init(|| all);
+        }
+        Ok(self.all_anchors.get().cloned())
+    }
+
+    /// The anchors of the computed tensors that `pieces` depend on, as one tensor.
+    fn anchors_of(&self, pieces: &[Piece]) -> Result<Option<Tensor>> {
+        if self.computed.is_empty() || self.budget.get() == 0 {
+            return self.anchors_of_all();
+        }
+        let mut places = BTreeSet::new();
+        for Piece { rank, root, .. } in pieces {
+            let nodes = backward_order(root);
+            self.budget.set(self.budget.get().saturating_sub(nodes.len()));
+            let sources = nodes
+                .into_iter()
+                .filter(|node| node.is_variable())
+                .filter_map(|leaf| self.graph.source_of(*rank, leaf));
+            places.extend(sources.filter_map(|source| self.places.get(&source.id()).copied()));
+        }
+        let anchors: Vec<_> = places.into_iter().map(|place| &self.computed[place].1).collect();
+        Ok((!anchors.is_empty()).then(|| Tensor::cat(&anchors, 0)).transpose()?)
     }
 }

@@ -1,17 +1,23 @@
 //! Joins the replicas' graphs to the caller's.
 //!
 //! candle's backward runs on one thread, so the replicas' graphs are hidden from it. Each starts at
-//! [`gradient_hook`]s, which stand for the caller's tensors, and ends at outputs that hang on one [`Join`]
-//! in the caller's graph. When backward reaches the join, every replica runs its own [`Pass`].
+//! [`gradient_hook`]s or variables, which stand for the caller's tensors, and ends at outputs that hang on one
+//! [`Join`] in the caller's graph. When backward reaches the join, every replica runs its own [`Pass`].
 
 mod all_sum;
+mod hidden;
+mod hook;
 mod join;
 mod node;
 mod origin;
 mod pass;
+mod reach;
 
 pub(crate) use all_sum::all_sum;
-pub(crate) use join::{Join, ModelLeaves, Piece, ReplicaGraph, Share};
+pub(crate) use hidden::{ModelLeaves, Piece, Share};
+pub(crate) use hook::{HookSwitch, gradient_hook};
+pub(crate) use join::{Join, ReplicaGraph};
 pub(crate) use node::node;
 pub(crate) use origin::{Input, Origin, Registration};
-pub(crate) use pass::{Leaves, Pass, Reach, Sink, captured_variable, gradient_hook};
+pub(crate) use pass::{Pass, Sink};
+pub(crate) use reach::{Leaves, Reach};

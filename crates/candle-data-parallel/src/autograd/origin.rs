@@ -2,7 +2,7 @@
 //!
 //! candle does not show a node's operation, so leaves are looked up here by their id.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
@@ -25,13 +25,23 @@ pub(crate) enum Origin {
         input: Arc<Input>,
         rows: Range<usize>,
     },
-    /// A replica's buffer, whose gradient nobody wants.
-    Buffer,
+    /// A variable whose gradient nobody can ask for.
+    Untrained,
     /// A variable of replicas that have been dropped.
     Dropped,
 }
 
-static ORIGINS: LazyLock<Mutex<HashMap<TensorId, Origin>>> = LazyLock::new(Mutex::default);
+/// candle does not tell when the last graph lets go of a variable, so only this many dropped ones are remembered.
+const MOST_DROPPED: usize = 4096;
+
+#[derive(Default)]
+struct Table {
+    origins: HashMap<TensorId, Origin>,
+    /// The entries that have outlived their registration, oldest first.
+    dropped: VecDeque<TensorId>,
+}
+
+static TABLE: LazyLock<Mutex<Table>> = LazyLock::new(Mutex::default);
 
 /// An entry of the table, which lasts as long as this does.
 pub(crate) struct Registration {
@@ -45,39 +55,54 @@ impl Origin {
         Self::Part { input: Arc::new(Input { source: source.clone(), axis: None }), rows: 0..0 }
     }
 
+    /// The caller's tensor that gets the leaf's gradient.
+    pub fn source(&self) -> Option<&Tensor> {
+        if let Self::Part { input, .. } = self { Some(&input.source) } else { None }
+    }
+
     pub fn register(self, id: TensorId, afterwards: Option<Origin>) -> Registration {
-        ORIGINS.lock().insert(id, self);
+        TABLE.lock().origins.insert(id, self);
         Registration { id, afterwards }
     }
 
-    pub(super) fn of(id: TensorId) -> Option<Self> {
-        ORIGINS.lock().get(&id).cloned()
+    pub fn of(id: TensorId) -> Option<Self> {
+        TABLE.lock().origins.get(&id).cloned()
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let mut origins = ORIGINS.lock();
-        let old = match self.afterwards.take() {
-            Some(origin) => origins.insert(self.id, origin),
-            None => origins.remove(&self.id),
-        };
+        let mut table = TABLE.lock();
+        let old = table.origins.remove(&self.id);
+        if let Some(origin) = self.afterwards.take() {
+            table.origins.insert(self.id, origin);
+            table.dropped.push_back(self.id);
+            if table.dropped.len() > MOST_DROPPED
+                && let Some(oldest) = table.dropped.pop_front()
+            {
+                table.origins.remove(&oldest);
+            }
+        }
         // The old entry may hold a graph, whose hooks have entries of their own.
-        drop(origins);
+        drop(table);
         drop(old);
     }
 }
 
 impl Input {
     /// The gradient of the source from those of its parts, given by their first rows.
-    pub(super) fn assemble(&self, parts: &[(usize, Tensor)], route: Route) -> Result<Tensor> {
+    pub(super) fn assemble<'a>(
+        &self,
+        parts: impl Iterator<Item = (usize, &'a Tensor)>,
+        route: Route,
+    ) -> Result<Tensor> {
         let device = self.source.device();
         let _context = bind(device);
         let mut sums: BTreeMap<usize, Tensor> = BTreeMap::new();
         for (start, part) in parts {
             let part = transfer(part, device, route)?;
-            let sum = sums.get(start).map_or(Ok(part.clone()), |earlier| earlier + part)?;
-            sums.insert(*start, sum);
+            let sum = sums.get(&start).map_or(Ok(part.clone()), |earlier| earlier + part)?;
+            sums.insert(start, sum);
         }
         let Some(axis) = self.axis else { return Ok(sums.remove(&0).map_or_else(|| self.source.zeros_like(), Ok)?) };
         let whole = self.source.zeros_like()?;

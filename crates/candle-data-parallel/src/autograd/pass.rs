@@ -4,24 +4,23 @@ use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 
-use candle_core::{DType, Device, Shape, Tensor, TensorId};
-use runtime::variable;
+use candle_core::backprop::GradStore;
+use candle_core::{Device, Tensor, TensorId};
 
-use super::Origin;
-use super::node::{link, node};
-use crate::candle_internals::backward_order;
+use super::HookSwitch;
+use super::hook::{is_placeholder, is_stub};
+use super::node::link;
+use crate::candle_internals::{backward_order, says_gradient_is_missing};
 use crate::collective::Schedule;
 use crate::error::{Error, Result, contain, invalid};
-use crate::group::{Communicator, replica};
+use crate::group::Communicator;
 
 /// Where gradients go.
 pub(crate) trait Sink: 'static {
     /// Called once for each item of the schedule, with `None` if a custom op gave it no gradient.
+    /// A plain variable's gradient still has its graph.
     fn put(&mut self, item: usize, gradient: Option<&Tensor>) -> Result<()>;
 }
-
-/// The variables of a replica's graph, each with the item that its gradient is for, if any.
-pub(crate) type Leaves = HashMap<TensorId, Option<usize>>;
 
 type Deliver = Rc<dyn Fn(TensorId, &Tensor) -> Result<()>>;
 
@@ -34,44 +33,17 @@ pub(super) fn running_communicator() -> Option<Communicator> {
     RUNNING.with_borrow(|pass| pass.as_ref().map(|(communicator, _)| communicator.clone()))
 }
 
-pub(crate) fn captured_variable(variable: &Tensor) -> Error {
-    Error::Invalid(format!(
-        "backward reached a variable of shape {:?} that came neither through the input nor through the model, so its \
-         gradient would be lost; pass it in the input as `Whole(&tensor)`, make it a field of the model, or detach it",
-        variable.dims()
-    ))
+/// Hands the gradient of the hook with this stub to the pass that this thread is running, if there is one.
+pub(super) fn deliver(stub: TensorId, gradient: &Tensor) -> Option<Result<()>> {
+    RUNNING.with_borrow(|pass| pass.as_ref().map(|(_, deliver)| deliver.clone())).map(|deliver| deliver(stub, gradient))
 }
 
-/// A tensor, for the caller to fill, that hands its gradient to the running [`Pass`] as soon as that is whole.
-///
-/// candle tracks only what depends on a variable, so the hook hangs on an empty one, its *stub*. The stub's id
-/// is returned too: by that, a walk of the graph recognises the hook.
-pub(crate) fn gradient_hook(like: (&Shape, DType, &Device), origin: Option<Origin>) -> Result<(Tensor, TensorId)> {
-    let stub = variable(0, DType::U8, like.2)?;
-    let id = stub.id();
-    let registration = origin.map(|origin| origin.register(id, None));
-    let hook = node(&stub, like, move |_, gradient| {
-        let _lives_with_the_hook = &registration;
-        match RUNNING.with_borrow(|pass| pass.as_ref().map(|(_, deliver)| deliver.clone())) {
-            Some(deliver) => deliver(id, gradient)?,
-            // A closure may run a backward of its own, for variables that it made.
-            None if replica().is_some() => {}
-            None => invalid!(
-                "`backward` was called on one replica's tensor: return it, or `gather` it, and call `backward` on the result"
-            ),
-        }
-        Ok(None)
-    })?;
-    Ok((hook, id))
-}
-
-fn is_stub(variable: &Tensor) -> bool {
-    variable.elem_count() == 0 && variable.dtype() == DType::U8
-}
+/// A root of a backward, with its gradient or with none.
+pub(crate) type Seed = (Tensor, Option<Tensor>);
 
 /// One tensor whose backward gives each root its gradient, or zeros.
-fn common_root(seeds: &[(Tensor, Option<Tensor>)], device: &Device) -> Result<Option<Tensor>> {
-    let seed = |(root, gradient): &(Tensor, Option<Tensor>)| {
+pub(super) fn common_root(seeds: &[Seed], device: &Device) -> Result<Option<Tensor>> {
+    let seed = |(root, gradient): &Seed| {
         let gradient = gradient.clone();
         link(root, device, move |root, _| Ok(Some(gradient.clone().map_or_else(|| root.zeros_like(), Ok)?)))
     };
@@ -79,125 +51,132 @@ fn common_root(seeds: &[(Tensor, Option<Tensor>)], device: &Device) -> Result<Op
     Ok(if links.is_empty() { None } else { Some(Tensor::cat(&links, 0)?) })
 }
 
-/// What some tensors were computed from.
-#[derive(Default)]
-pub(crate) struct Reach {
-    pub variables: Vec<Tensor>,
-    pub nodes: usize,
-}
-
-impl Reach {
-    pub fn of(roots: &[Tensor], device: &Device) -> Result<Self> {
-        let tracked: Vec<_> = roots.iter().filter(|root| root.track_op()).map(|root| (root.clone(), None)).collect();
-        let root =
-            if let [(only, _)] = tracked.as_slice() { Some(only.clone()) } else { common_root(&tracked, device)? };
-        let nodes = root.as_ref().map(backward_order).unwrap_or_default();
-        Ok(Self {
-            nodes: nodes.len(),
-            variables: nodes.into_iter().filter(|node| node.is_variable()).cloned().collect(),
-        })
-    }
-}
-
 pub(crate) struct Pass {
     pub schedule: Schedule,
     communicator: Communicator,
-    root: Option<Tensor>,
-    hooks: HashMap<TensorId, usize>,
+    seeds: Vec<Seed>,
+    /// Every hook in the order of backward, with its stub and its item.
+    hooks: Vec<(Tensor, TensorId, Option<usize>)>,
     variables: Vec<(usize, Tensor)>,
     /// Items whose gradient is zeros in the shape of a tensor.
     zeros: Vec<(usize, Tensor)>,
 }
 
+/// What the hooks of a running pass share.
+struct Deliveries<S> {
+    sink: S,
+    /// The items of the hooks that have yet to fire, by stub.
+    awaited: HashMap<TensorId, Option<usize>>,
+    /// The stubs of hooks that get only a stand-in gradient.
+    absent: HashSet<TensorId>,
+}
+
 impl Pass {
-    /// Plans a backward from `seeds`, which are roots with their gradients. A root without one is
-    /// left out: what only it reaches gets zeros, as on one device, whatever its values. `meetings`
-    /// are the nodes at which this replica's forward met the communicator's other members.
+    /// Plans a backward from `seeds`. A root without a gradient is left out: what only it reaches gets
+    /// zeros, as on one device, whatever its values. `meetings` are the nodes at which this replica's forward
+    /// met the communicator's other members. `item_of` says where a variable's gradient goes.
     pub fn new(
         communicator: &Communicator,
-        seeds: Vec<(Tensor, Option<Tensor>)>,
+        seeds: Vec<Seed>,
         meetings: &[Tensor],
-        mut classify: impl FnMut(&Tensor) -> Result<Option<usize>>,
+        mut item_of: impl FnMut(&Tensor) -> Result<Option<usize>>,
     ) -> Result<Self> {
-        let (seeds, left_out): (Vec<_>, Vec<_>) = seeds.into_iter().partition(|(_, gradient)| gradient.is_some());
-        let mut root = common_root(&seeds, &communicator.device)?;
+        let device = &communicator.device;
+        let (mut seeds, left_out): (Vec<_>, Vec<_>) = seeds.into_iter().partition(|(_, gradient)| gradient.is_some());
         if !meetings.is_empty() {
-            // Every replica must attend each meeting that any of them reaches. Walking those first,
-            // oldest first, also makes them all come in one order: the newest first.
-            let own: HashSet<_> = root.iter().flat_map(backward_order).map(Tensor::id).collect();
-            let reached: Vec<usize> =
-                (0..meetings.len()).filter(|&index| own.contains(&meetings[index].id())).collect();
-            let all: BTreeSet<usize> = communicator
-                .exchange(("the backward of `SyncBatchNorm`", usize::MAX), reached)?
-                .into_iter()
-                .flatten()
-                .collect();
-            let attended = all.into_iter().filter_map(|index| Some((meetings.get(index)?.clone(), None)));
-            root = common_root(&attended.chain(seeds).collect::<Vec<_>>(), &communicator.device)?;
+            seeds.splice(..0, meetings_to_attend(communicator, &seeds, meetings)?);
         }
-
         let meetings: HashSet<_> = meetings.iter().map(Tensor::id).collect();
         let mut schedule = Schedule { items: Vec::new(), meetings: (!meetings.is_empty()).then(Vec::new) };
-        let mut hooks = HashMap::new();
+        let mut hooks = Vec::new();
         let mut variables = Vec::new();
-        for node in root.iter().flat_map(backward_order) {
-            if node.is_variable() {
-                match classify(node)? {
-                    // A hook's gradient arrives during backward, and a plain variable's after it.
-                    Some(item) if is_stub(node) => {
-                        hooks.insert(node.id(), item);
-                        schedule.items.push(item);
-                    }
-                    Some(item) => variables.push((item, node.clone())),
-                    None => {}
-                }
-            } else if let Some(positions) = schedule.meetings.as_mut().filter(|_| meetings.contains(&node.id())) {
+        let mut reached = HashSet::new();
+        let root = common_root(&seeds, device)?;
+        for pair in root.as_ref().map(backward_order).unwrap_or_default().windows(2) {
+            let node = pair[1];
+            if let Some(positions) = schedule.meetings.as_mut().filter(|_| meetings.contains(&node.id())) {
                 positions.push(schedule.items.len());
             }
-        }
-        schedule.items.extend(variables.iter().map(|(item, _)| item));
-
-        let mut zeros = Vec::new();
-        let left_out = common_root(&left_out, &communicator.device)?;
-        if let Some(nodes) = left_out.as_ref().map(backward_order) {
-            let reached: HashSet<_> =
-                hooks.keys().copied().chain(variables.iter().map(|(_, leaf)| leaf.id())).collect();
-            for pair in nodes.windows(2).filter(|pair| pair[1].is_variable() && !reached.contains(&pair[1].id())) {
-                // A hook comes just before its stub.
-                let like = pair[usize::from(!is_stub(pair[1]))].detach();
-                zeros.extend(classify(pair[1])?.map(|item| (item, like)));
+            if !node.is_variable() || is_placeholder(node) {
+                continue;
+            }
+            reached.insert(node.id());
+            let item = item_of(node)?;
+            // A hook comes just before its stub. Its gradient arrives during backward, and a variable's after it.
+            if is_stub(node) {
+                hooks.push((pair[0].clone(), node.id(), item));
+                schedule.items.extend(item);
+            } else {
+                variables.extend(item.map(|item| (item, node.clone())));
             }
         }
-        schedule.items.extend(zeros.iter().map(|(item, _)| item));
-        Ok(Self { schedule, communicator: communicator.clone(), root, hooks, variables, zeros })
+
+        let mut zeros = Vec::new();
+        let left_out = common_root(&left_out, device)?;
+        for pair in left_out.as_ref().map(backward_order).unwrap_or_default().windows(2) {
+            if pair[1].is_variable() && !is_placeholder(pair[1]) && !reached.contains(&pair[1].id()) {
+                let like = pair[usize::from(!is_stub(pair[1]))].detach();
+                zeros.extend(item_of(pair[1])?.map(|item| (item, like)));
+            }
+        }
+        schedule.items.extend(variables.iter().chain(&zeros).map(|(item, _)| item));
+        Ok(Self { schedule, communicator: communicator.clone(), seeds, hooks, variables, zeros })
     }
 
-    /// Puts a gradient into `sink` for the items of the schedule.
-    pub fn run<S: Sink>(mut self, sink: S) -> Result<S> {
-        let zeros = std::mem::take(&mut self.zeros);
-        let mut sink = self.walk(sink)?;
-        zeros.iter().try_for_each(|(item, like)| sink.put(*item, Some(&like.zeros_like()?)))?;
-        Ok(sink)
-    }
-
-    fn walk<S: Sink>(self, sink: S) -> Result<S> {
-        let Some(root) = self.root else { return Ok(sink) };
-        let sink = Rc::new(RefCell::new(sink));
-        let for_hooks = sink.clone();
-        let hooks = self.hooks;
-        let deliver = move |id, gradient: &Tensor| {
-            hooks.get(&id).map_or(Ok(()), |&item| for_hooks.borrow_mut().put(item, Some(gradient)))
+    /// Puts a gradient into `sink` for the items of the schedule. `switch` is that of the model's hooks.
+    pub fn run<S: Sink>(mut self, sink: S, switch: Option<&HookSwitch>) -> Result<S> {
+        let awaited = self.hooks.iter().map(|(_, stub, item)| (*stub, *item)).collect();
+        let deliveries = Rc::new(RefCell::new(Deliveries { sink, awaited, absent: HashSet::new() }));
+        let mut gradients = loop {
+            match self.backward(&deliveries) {
+                // A custom op may give a variable no gradient, but candle panics if it gives a hook none. So seed
+                // the hook that was next, and go again. Later passes run on variables, if they can.
+                Err(Error::Panic(message)) if says_gradient_is_missing(&message) => {
+                    let mut deliveries = deliveries.borrow_mut();
+                    match self.hooks.iter().find(|(_, stub, _)| deliveries.awaited.contains_key(stub)) {
+                        Some((hook, stub, _)) if deliveries.absent.insert(*stub) => {
+                            self.seeds.push((hook.clone(), None))
+                        }
+                        _ => return Err(Error::Panic(message)),
+                    }
+                    switch.map(HookSwitch::turn_off);
+                }
+                outcome => break outcome?,
+            }
         };
-        RUNNING.set(Some((self.communicator, Rc::new(deliver))));
-        let gradients = contain(|| Ok(root.backward()?));
-        RUNNING.set(None);
-        let mut gradients = gradients?;
-        let Some(mut sink) = Rc::into_inner(sink).map(RefCell::into_inner) else {
+        let Some(Deliveries { mut sink, .. }) = Rc::into_inner(deliveries).map(RefCell::into_inner) else {
             invalid!("a backward is still running")
         };
         for (item, variable) in self.variables {
-            sink.put(item, gradients.remove(&variable).map(|gradient| gradient.detach()).as_ref())?;
+            sink.put(item, gradients.remove(&variable).as_ref())?;
         }
+        drop(gradients);
+        self.zeros.iter().try_for_each(|(item, like)| sink.put(*item, Some(&like.zeros_like()?)))?;
         Ok(sink)
     }
+
+    fn backward<S: Sink>(&self, deliveries: &Rc<RefCell<Deliveries<S>>>) -> Result<GradStore> {
+        let Some(root) = common_root(&self.seeds, &self.communicator.device)? else { return Ok(GradStore::default()) };
+        let deliveries = deliveries.clone();
+        let deliver = move |stub, gradient: &Tensor| {
+            let Deliveries { sink, awaited, absent } = &mut *deliveries.borrow_mut();
+            let gradient = Some(gradient).filter(|_| !absent.contains(&stub));
+            awaited.remove(&stub).flatten().map_or(Ok(()), |item| sink.put(item, gradient))
+        };
+        RUNNING.set(Some((self.communicator.clone(), Rc::new(deliver))));
+        let gradients = contain(|| Ok(root.backward()?));
+        RUNNING.set(None);
+        gradients
+    }
+}
+
+/// Every replica must attend each meeting that any of them reaches. As the first seeds, oldest first, the
+/// meetings also come in one order on all of them: the newest first.
+fn meetings_to_attend(communicator: &Communicator, seeds: &[Seed], meetings: &[Tensor]) -> Result<Vec<Seed>> {
+    let root = common_root(seeds, &communicator.device)?;
+    let nodes: HashSet<_> = root.iter().flat_map(backward_order).map(Tensor::id).collect();
+    let own: Vec<usize> = (0..meetings.len()).filter(|&index| nodes.contains(&meetings[index].id())).collect();
+    let all = communicator.exchange(("the backward of `SyncBatchNorm`", usize::MAX), own)?;
+    let all: BTreeSet<usize> = all.into_iter().flatten().collect();
+    Ok(all.into_iter().filter_map(|index| Some((meetings.get(index)?.clone(), None))).collect())
 }

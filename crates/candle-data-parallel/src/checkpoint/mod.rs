@@ -1,8 +1,10 @@
 //! A checkpoint as a file: safetensors with a format version and a checksum, replaced atomically.
 
+mod replace;
+
 use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, File};
-use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -19,6 +21,8 @@ const CHECKSUM_KEY: &[u8] = b"\"crc32\":\"";
 const BLANK: &str = "00000000";
 /// The header's length comes first, in this many bytes.
 const PREFIX: u64 = 8;
+/// The limit of safetensors itself, which is room for about a million tensors.
+const MOST_HEADER_BYTES: u64 = 100_000_000;
 
 fn refusal(path: &Path, reason: impl ToString) -> Error {
     Error::Checkpoint { path: path.to_path_buf(), reason: reason.to_string() }
@@ -39,32 +43,11 @@ pub(crate) fn write(
         [("format", FORMAT), ("version", &VERSION.to_string()), ("crc32", BLANK)]
             .map(|(key, value)| (key.into(), value.into())),
     );
-    let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_path_buf());
-    // One fixed name, so that killed runs do not pile up files.
-    let mut partial = target.clone().into_os_string();
-    partial.push(".partial");
-    let partial = PathBuf::from(partial);
-    let replace = || {
-        let file = File::options().write(true).create(true).truncate(false).open(&partial)?;
-        if let Err(fs::TryLockError::WouldBlock) = file.try_lock() {
-            return Err("another trainer is saving to it".into());
-        }
-        let written = fill(&file, tensors, fields).and_then(|()| Ok(fs::rename(&partial, &target)?));
-        written.inspect_err(|_| drop(fs::remove_file(&partial)))
-    };
-    replace()
-        .map_err(|error| refusal(path, format!("could not be written ({error}); any earlier file is unchanged")))?;
-    // Makes the rename last through a power cut, where the system allows it.
-    let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let _ = File::open(folder).and_then(|folder| folder.sync_all());
-    Ok(())
+    replace::replace(path, |file| fill(file, tensors, fields))
+        .map_err(|error| refusal(path, format!("could not be written ({error}); any earlier file is unchanged")))
 }
 
-fn fill(
-    mut file: &File,
-    tensors: &BTreeMap<String, Tensor>,
-    fields: HashMap<String, String>,
-) -> std::result::Result<(), Box<dyn std::error::Error>> {
+fn fill(mut file: &File, tensors: &BTreeMap<String, Tensor>, fields: HashMap<String, String>) -> io::Result<()> {
     // Widest type first, so that every tensor is aligned.
     let mut tensors: Vec<_> = tensors.iter().collect();
     tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(Tensor::dtype(tensor).size_in_bytes()));
@@ -78,10 +61,16 @@ fn fill(
         }
     };
     let infos = tensors.iter().map(|(name, tensor)| (name.to_string(), info(tensor))).collect();
-    let mut header = serde_json::to_vec(&Metadata::new(Some(fields), infos)?)?;
+    let mut header = serde_json::to_vec(&Metadata::new(Some(fields), infos).map_err(io::Error::other)?)?;
     header.resize(header.len().next_multiple_of(8), b' ');
 
-    file.set_len(0)?;
+    if header.len() as u64 > MOST_HEADER_BYTES {
+        let limit = MOST_HEADER_BYTES / 1_000_000;
+        return Err(io::Error::other(format!(
+            "the names of its {} tensors take over {limit} MB: save fewer extras",
+            tensors.len()
+        )));
+    }
     let mut writer = BufWriter::new(file);
     let mut checksum = crc32fast::Hasher::new();
     let mut put = |bytes: &[u8]| {
@@ -92,9 +81,10 @@ fn fill(
     put(&header)?;
     tensors.iter().try_for_each(|(_, tensor)| put(&tensor.data()))?;
     writer.flush()?;
-    file.seek(SeekFrom::Start(PREFIX + checksum_place(&header).ok_or("the header has no checksum")?.start as u64))?;
-    write!(file, "{:08x}", checksum.finalize())?;
-    Ok(file.sync_all()?)
+    file.seek(SeekFrom::Start(
+        PREFIX + checksum_place(&header).ok_or_else(|| io::Error::other("the header has no checksum"))?.start as u64,
+    ))?;
+    write!(file, "{:08x}", checksum.finalize())
 }
 
 /// A checkpoint whose header and checksum have been checked, and whose tensors are still on disk.
@@ -106,8 +96,7 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    /// A header longer than `most_header_bytes` is refused unread.
-    pub fn open(path: &Path, most_header_bytes: u64) -> Result<Self> {
+    pub fn open(path: &Path) -> Result<Self> {
         let unreadable = |error: std::io::Error| refusal(path, format!("could not be read ({error})"));
         let mut file = File::open(path).map_err(unreadable)?;
         let size = file.metadata().map_err(unreadable)?.len();
@@ -117,7 +106,7 @@ impl Reader {
         }
         file.read_exact(&mut prefix).map_err(unreadable)?;
         let header_len = u64::from_le_bytes(prefix);
-        if header_len > most_header_bytes.min(size - PREFIX) {
+        if header_len > MOST_HEADER_BYTES.min(size - PREFIX) {
             return Err(refusal(
                 path,
                 format!(

@@ -14,6 +14,7 @@ use crate::error::Result;
 use crate::group::{Communicator, Topic};
 
 const SPACE: Topic = ("the space for the sum", 0);
+const GIVEN: Topic = ("the list of gradients", 0);
 const DELIVERED: Topic = ("the end of the sum", 0);
 
 /// One rank's side of the sum. The primary is always a member.
@@ -85,6 +86,7 @@ impl ReduceToPrimary {
             Role::Sender { mut reducer, mut delivered } => {
                 send(&mut reducer, &mut delivered, true)?;
                 reducer.check_all_launched()?;
+                communicator.post(GIVEN, std::mem::take(&mut reducer.is_given));
                 communicator.post(DELIVERED, delivered);
                 // The last delivery follows every read of this rank's buffers, which are freed next.
                 if let Some(last) = deliveries()?.last() {
@@ -92,8 +94,18 @@ impl ReduceToPrimary {
                 }
             }
             Role::Receiver { buckets, plan, arrivals } => {
+                let given: Vec<Vec<bool>> = communicator.among(&communicator.members[1..]).collect(GIVEN)?;
                 for ((&index, arrival), arrived) in plan.order.iter().zip(&*arrivals).zip(deliveries()?) {
-                    for segment in buckets.list[index].segments.iter().filter(|segment| plan.used[segment.item]) {
+                    let mut segments = buckets.list[index]
+                        .segments
+                        .iter()
+                        .filter(|segment| given.iter().any(|given| given[segment.item]))
+                        .peekable();
+                    if segments.peek().is_none() {
+                        // No total will wait for this bucket, and it must not be freed while it is being filled.
+                        Stream::main(&communicator.device)?.wait(&arrived)?;
+                    }
+                    for segment in segments {
                         let total = match &mut local[segment.item] {
                             Some(total) => total,
                             none => {

@@ -41,6 +41,8 @@ pub struct Reducer {
     inboxes: HashMap<DType, Tensor>,
     /// Whether this member announced a gradient for each item.
     is_announced: Vec<bool>,
+    /// Whether it has put one.
+    pub is_given: Vec<bool>,
     /// For each bucket, the number of segments that this member has yet to put.
     missing: Vec<usize>,
     /// How many buckets of the plan's order have been launched.
@@ -81,6 +83,7 @@ impl Reducer {
             main: Stream::main(&communicator.device)?,
             gathering: Stream::gathering(&communicator.device)?,
             buffers: vec![None; buckets.list.len()],
+            is_given: vec![false; is_announced.len()],
             launched: 0,
             deferred: None,
             communicator,
@@ -120,6 +123,7 @@ impl Reducer {
     /// Takes over an item's gradient, whose memory may be overwritten. `None` counts as zeros.
     pub fn put(&mut self, item: usize, gradient: Option<&Tensor>) -> Result<()> {
         let gradient = gradient.map(flat).transpose()?;
+        self.is_given[item] = gradient.is_some();
         let buckets = self.buckets.clone();
         for &(index, segment) in &buckets.places[item] {
             let bucket = &buckets.list[index];

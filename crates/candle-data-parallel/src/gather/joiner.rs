@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use candle_core::{Device, Shape, Tensor};
 use runtime::kernel::arithmetic_dtype;
-use runtime::{Route, copy_into, empty, transfer};
+use runtime::{Route, copy_into, empty, lacks_kernels, transfer};
 
 use super::Gather;
 use crate::Sharded;
@@ -27,14 +27,6 @@ pub(super) enum Style {
     Mean(Vec<f64>),
 }
 
-/// How gradients get from the joined outputs to the pieces.
-pub(crate) enum Gradients {
-    None,
-    Through(Join),
-    /// There is one piece, and its graph is the caller's own.
-    Direct,
-}
-
 pub(crate) enum Joined {
     Tensor(Tensor),
     Kept(Sharded),
@@ -49,7 +41,8 @@ pub struct Joiner<'a> {
     style: Style,
     device: &'a Device,
     batch: Option<&'a Batch>,
-    gradients: Gradients,
+    /// `None` if no gradient flows from the outputs to the pieces.
+    join: Option<Join>,
     route: Route,
     mode: Mode,
     /// In a trial, the leaves joined so far.
@@ -62,7 +55,7 @@ impl<'a> Joiner<'a> {
         device: &'a Device,
         dim: usize,
         batch: Option<&'a Batch>,
-        gradients: Gradients,
+        join: Option<Join>,
         mode: Mode,
     ) -> Self {
         let style = Style::Rows(Axis::Dim(dim));
@@ -72,7 +65,7 @@ impl<'a> Joiner<'a> {
             style,
             device,
             batch,
-            gradients,
+            join,
             route,
             mode,
             record: mode.is_trial().then(Vec::new),
@@ -146,8 +139,10 @@ impl<'a> Joiner<'a> {
                 )
             }
             Style::Mean(weights) => {
-                let total: f64 = weights.iter().sum();
-                self.add(&weights.iter().map(|weight| weight / total).collect::<Vec<_>>(), pieces)?
+                // Relative to the largest, so that their sum cannot overflow.
+                let largest = weights.iter().copied().fold(0.0, f64::max);
+                let total: f64 = weights.iter().map(|weight| weight / largest).sum();
+                self.add(&weights.iter().map(|weight| weight / largest / total).collect::<Vec<_>>(), pieces)?
             }
         };
         if let Some(record) = &mut self.record {
@@ -207,17 +202,16 @@ impl<'a> Joiner<'a> {
             root: root.clone(),
             share,
         });
-        match (&self.gradients, tracked.collect::<Vec<_>>()) {
-            (Gradients::Through(join), tracked) if !tracked.is_empty() => join.output(&shape, dtype, tracked),
+        match (&self.join, tracked.collect::<Vec<_>>()) {
+            (Some(join), tracked) if !tracked.is_empty() => join.output(&shape, dtype, tracked),
             _ => Ok(empty(shape, dtype, self.device)?),
         }
     }
 
     /// The piece of replica `index` alone, on the primary.
     pub(super) fn alone(&self, index: usize, piece: &Tensor) -> Result<Tensor> {
-        match self.gradients {
-            Gradients::Direct if piece.track_op() => Ok(piece.to_device(self.device)?),
-            Gradients::Through(_) if piece.track_op() => {
+        match self.join {
+            Some(_) if piece.track_op() => {
                 let output =
                     self.output(piece.shape().clone(), index, std::slice::from_ref(piece), vec![Share::Times(1.0)])?;
                 copy_into(&output, piece, self.route)?;
@@ -284,9 +278,10 @@ impl<'a> Joiner<'a> {
         }
         let dtype = pieces[0].dtype();
         let wide = if dtype.is_float() { arithmetic_dtype(dtype) } else { dtype };
+        let home = if lacks_kernels(dtype, self.device) { &Device::Cpu } else { self.device };
         let mut total: Option<Tensor> = None;
         for (piece, &factor) in pieces.iter().zip(factors).filter(|(_, factor)| **factor != 0.0) {
-            let term = transfer(piece, self.device, self.route)?.to_dtype(wide)?;
+            let term = transfer(piece, home, self.route)?.to_dtype(wide)?;
             let term = if factor == 1.0 { term } else { term.affine(factor, 0.0)? };
             total = Some(total.map_or(Ok(term.clone()), |total| total + term)?);
         }

@@ -10,20 +10,16 @@ use candle_core::{Device, Tensor};
 use runtime::{MAX_DEVICES, bind};
 
 pub use self::joiner::Joiner;
-pub(crate) use self::joiner::{Gradients, Joined, Leaves};
+pub(crate) use self::joiner::{Joined, Leaves};
 pub use self::wrappers::{Concat, Each, Keep, Mean, Sum, Weighted};
-use crate::autograd::{Join, ModelLeaves, Reach, ReplicaGraph};
+use crate::autograd::{self, Join, ModelLeaves, Origin, Reach, ReplicaGraph};
+use crate::candle_internals::Serial;
 use crate::error::{Result, contain, invalid};
 use crate::group::{DeviceGroup, phase, with_deep_stack, with_deep_stack_if};
 use crate::mode::Mode;
 use crate::parallel_apply::Applied;
-use crate::replicate::{Buffers, Parameters, Role};
+use crate::replicate::{Buffers, Merge, Parameters};
 use crate::scatter::Batch;
-
-/// From this many weights on, the join's extra pass over the gradients is worth avoiding.
-const DIRECT_FROM_ELEMENTS: usize = 1 << 18;
-/// A larger graph could overflow the caller's stack.
-const DIRECT_UP_TO_NODES: usize = 5000;
 
 /// An output of a parallel closure: a tree of tensors that can be joined.
 ///
@@ -93,11 +89,11 @@ pub fn gather<O: Gather>(outputs: Vec<O>, device: &Device, dim: usize) -> Result
             let tensors = tensors_of(&mut output);
             let home = tensors.iter().map(Tensor::device).max_by_key(|device| device.is_cuda()).unwrap_or(device);
             let _context = bind(home);
-            let output = Traced::new(output, home, Mode::Train)?;
+            let output = Traced::new(output, home, Mode::Standalone, None)?;
             applied.push(Applied { output, meetings: Vec::new(), buffers: Buffers::default() });
             homes.push(home.clone());
         }
-        gather_on(&Arc::new(DeviceGroup::new(homes)), applied, device, dim, None, Mode::Train)
+        gather_on(&Arc::new(DeviceGroup::new(homes)), applied, device, dim, None, Mode::Standalone)
     };
     Ok(with_deep_stack(|| contain(work))?.0)
 }
@@ -107,11 +103,16 @@ pub(crate) struct Traced<O>(O, Reach);
 
 impl<O: Gather> Traced<O> {
     /// It walks the output's graph, so the replicas do this in parallel, on their own deep stacks.
-    pub fn new(mut output: O, device: &Device, mode: Mode) -> Result<Self> {
+    pub fn new(
+        mut output: O,
+        device: &Device,
+        mode: Mode,
+        closure: Option<(&autograd::Leaves, Serial)>,
+    ) -> Result<Self> {
         if !mode.tracks_gradients() {
             detach(&mut output);
         }
-        Reach::of(&tensors_of(&mut output), device).map(|reach| Self(output, reach))
+        Reach::of(&tensors_of(&mut output), device, closure).map(|reach| Self(output, reach))
     }
 }
 
@@ -123,8 +124,16 @@ pub(crate) struct Provenance<'a> {
     pub leaves: &'a Arc<ModelLeaves>,
 }
 
-/// Joins the outputs on `device`, and merges the replicas' buffers into the model's. A trial leaves the buffers
-/// alone, and gives the output's leaves too.
+/// What a trial shows of a call.
+#[derive(Default)]
+pub(crate) struct Record {
+    pub leaves: Leaves,
+    /// The model's buffers, with the values that the call would have given them.
+    pub buffers: Vec<(Tensor, Tensor)>,
+    pub has_half_precision: bool,
+}
+
+/// Joins the outputs on `device`, and merges the replicas' buffers into the model's, except in a trial.
 pub(crate) fn gather_on<O: Gather>(
     group: &Arc<DeviceGroup>,
     applied: Vec<Applied<Traced<O>>>,
@@ -132,7 +141,7 @@ pub(crate) fn gather_on<O: Gather>(
     dim: usize,
     provenance: Option<Provenance<'_>>,
     mode: Mode,
-) -> Result<(O::Output, Leaves)> {
+) -> Result<(O::Output, Record)> {
     let _phase = phase!(group, "gather");
     let batch = provenance.map(|provenance| provenance.batch);
     let mut outputs = Vec::new();
@@ -143,35 +152,23 @@ pub(crate) fn gather_on<O: Gather>(
         outputs.push(output);
         all_buffers.push(buffers);
     }
+    if let Some(stale) = graphs.iter().find_map(|graph| graph.reach.stale.as_ref()) {
+        group.warn_once("a stale tensor", || stale.message.clone());
+    }
+    let has_half_precision = graphs.iter().any(|graph| graph.reach.has_half_precision);
     with_deep_stack_if(graphs.iter().any(ReplicaGraph::is_deep), || {
-        let mut joiner = Joiner::new(group, device, dim, batch, connect(group, device, provenance, graphs)?, mode);
+        let join = Join::new(group, device, provenance.map(|provenance| provenance.leaves), graphs, Origin::of)?;
+        let mut joiner = Joiner::new(group, device, dim, batch, join, mode);
         let output = O::join(outputs, &mut joiner)?;
-        if let Some(provenance) = provenance.filter(|_| !mode.is_trial()) {
-            Buffers::merge(provenance.parameters, all_buffers.iter(), group.transport().route())?.apply()?;
+        let merge = match provenance {
+            Some(Provenance { parameters, .. }) => {
+                Buffers::merge(parameters, &all_buffers.iter().collect::<Vec<_>>(), group.transport().route())?
+            }
+            None => Merge(Vec::new()),
+        };
+        match joiner.record {
+            Some(leaves) => Ok((output, Record { leaves, buffers: merge.0, has_half_precision })),
+            None => merge.apply().map(|()| (output, Record::default())),
         }
-        Ok((output, joiner.record.unwrap_or_default()))
     })
-}
-
-fn connect(
-    group: &Arc<DeviceGroup>,
-    device: &Device,
-    provenance: Option<Provenance<'_>>,
-    graphs: Vec<ReplicaGraph>,
-) -> Result<Gradients> {
-    if graphs.iter().all(|graph| graph.reach.variables.is_empty()) {
-        return Ok(Gradients::None);
-    }
-    // On a single device the graph starts at the model's own variables, so it needs no hiding.
-    if let (Some(Provenance { parameters, leaves, .. }), 1) = (provenance, group.devices.len()) {
-        let reach = &graphs[0].reach;
-        let elements: usize =
-            parameters.with_role(Role::Variable).map(|(_, variable)| variable.source.elem_count()).sum();
-        let is_own = reach.variables.iter().all(|variable| leaves.by_rank[0].contains_key(&variable.id()));
-        if is_own && elements >= DIRECT_FROM_ELEMENTS && reach.nodes <= DIRECT_UP_TO_NODES {
-            return Ok(Gradients::Direct);
-        }
-    }
-    let join = Join::new(group, device, provenance.map(|provenance| provenance.leaves), graphs)?;
-    Ok(join.map_or(Gradients::None, Gradients::Through))
 }

@@ -10,6 +10,7 @@ mod stall;
 mod workers;
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{self, Arc};
@@ -18,7 +19,7 @@ use std::time::Duration;
 
 use candle_core::Device;
 use parking_lot::{Mutex, MutexGuard};
-use runtime::{Event, Route, Stream, label};
+use runtime::{Event, Route, Stream, label, warn};
 
 pub(crate) use self::communicator::Communicator;
 pub use self::profile::Profile;
@@ -26,7 +27,7 @@ use self::profile::Profiler;
 pub(crate) use self::profile::phase;
 use self::rendezvous::Rendezvous;
 pub(crate) use self::rendezvous::Topic;
-pub(crate) use self::replica::{BatchScope, run_as_replica, with_running};
+pub(crate) use self::replica::{BatchScope, run_as_replica, with_running_for};
 pub use self::replica::{Replica, replica};
 use self::stall::StallWatch;
 use self::workers::Workers;
@@ -53,6 +54,7 @@ pub(crate) struct DeviceGroup {
     times_locked: AtomicU64,
     /// The shortest time after which a caller gives up waiting for another.
     patience: Duration,
+    warned: Mutex<HashSet<&'static str>>,
 }
 
 /// The sole use of a group.
@@ -73,6 +75,7 @@ impl DeviceGroup {
             lock: Mutex::default(),
             times_locked: AtomicU64::new(0),
             patience: stall::DEFAULT_LIMIT,
+            warned: Mutex::default(),
             devices,
         }
     }
@@ -169,6 +172,14 @@ impl DeviceGroup {
     /// Runs work on the primary's memory, with every core if that is the CPU's.
     pub fn run_wide<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         self.workers.run_wide(work)?
+    }
+
+    /// Warns, unless this group has already warned about this `topic`.
+    pub fn warn_once(&self, topic: &'static str, message: impl FnOnce() -> String) {
+        let is_first = self.warned.lock().insert(topic);
+        if is_first {
+            warn(&message());
+        }
     }
 
     /// `error`, as a failure of the replica `rank`.

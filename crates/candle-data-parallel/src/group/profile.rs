@@ -9,7 +9,7 @@ use runtime::{Stream, Timestamp, label};
 use tracing::span::EnteredSpan;
 
 use super::DeviceGroup;
-use crate::error::{Result, invalid};
+use crate::error::{Result, contain, invalid};
 
 /// Opens a `tracing` span for a phase of one rank, or of all, and times it under a profile.
 macro_rules! phase {
@@ -65,7 +65,7 @@ impl DeviceGroup {
         }
         let _recording = Recording(&self.profiler);
         let started = Instant::now();
-        let value = work();
+        let value = contain(|| Ok(work()))?;
         let intervals = self.profiler.0.lock().take().unwrap_or_default();
         runtime::synchronize(&self.devices)?;
         let mut profile =

@@ -1,11 +1,15 @@
 //! What a closure can learn about the replica that runs it.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::{Arc, LazyLock};
 
-use candle_core::{Device, Tensor};
+use candle_core::{Device, Tensor, TensorId};
+use parking_lot::Mutex;
 
 use super::Communicator;
+use crate::error::{Result, contain};
 
 /// The replica that is running the current closure.
 #[derive(Clone, Debug)]
@@ -52,7 +56,7 @@ impl Replica {
 /// # Ok::<(), candle_data_parallel::Error>(())
 /// ```
 pub fn replica() -> Option<Replica> {
-    with_running(|running| running.replica.clone())
+    RUNNING.with_borrow(|running| Some(running.as_ref()?.lock().replica.clone()))
 }
 
 /// What a layer that pools statistics over the batch can see of it.
@@ -77,28 +81,44 @@ pub(crate) struct Running {
 }
 
 thread_local! {
-    static RUNNING: RefCell<Option<Running>> = const { RefCell::new(None) };
+    static RUNNING: RefCell<Option<Arc<Mutex<Running>>>> = const { RefCell::new(None) };
 }
 
-pub(crate) fn with_running<T>(work: impl FnOnce(&mut Running) -> T) -> Option<T> {
-    RUNNING.with_borrow_mut(|running| running.as_mut().map(work))
+/// The running replicas by the ids of their buffers, for threads that their closures start.
+static BY_BUFFER: LazyLock<Mutex<HashMap<TensorId, Arc<Mutex<Running>>>>> = LazyLock::new(Mutex::default);
+
+/// Runs `work` on the replica whose closure this thread is running, or else on the one that has this `buffer`.
+pub(crate) fn with_running_for<T>(buffer: TensorId, work: impl FnOnce(&mut Running) -> T) -> Option<T> {
+    let running = RUNNING.with_borrow(Clone::clone).or_else(|| BY_BUFFER.lock().get(&buffer).cloned())?;
+    Some(work(&mut running.lock()))
 }
 
-/// Runs a user's closure, and gives its output and its [`Running::meetings`].
+/// Runs a user's closure on a replica with these `buffers`, and gives its output and its [`Running::meetings`].
 pub(crate) fn run_as_replica<T>(
     communicator: &Communicator,
     rows: Range<usize>,
     scope: BatchScope,
-    closure: impl FnOnce() -> candle_core::Result<T>,
-) -> crate::Result<(T, Vec<Tensor>)> {
+    buffers: &[TensorId],
+    closure: impl FnOnce() -> Result<T>,
+) -> Result<(T, Vec<Tensor>)> {
     let replica = Replica {
         index: communicator.rank,
         count: communicator.members.len(),
         device: communicator.device.clone(),
         rows,
     };
-    RUNNING.set(Some(Running { replica, communicator: communicator.clone(), scope, met: 0, meetings: Vec::new() }));
-    let output = crate::error::contain(|| Ok(closure()?));
-    let meetings = RUNNING.take().map(|running| running.meetings);
-    Ok((output?, meetings.unwrap_or_default()))
+    let running = Arc::new(Mutex::new(Running {
+        replica,
+        communicator: communicator.clone(),
+        scope,
+        met: 0,
+        meetings: Vec::new(),
+    }));
+    BY_BUFFER.lock().extend(buffers.iter().map(|&buffer| (buffer, running.clone())));
+    RUNNING.set(Some(running.clone()));
+    let output = contain(closure);
+    RUNNING.set(None);
+    buffers.iter().for_each(|buffer| drop(BY_BUFFER.lock().remove(buffer)));
+    let meetings = std::mem::take(&mut running.lock().meetings);
+    Ok((output?, meetings))
 }

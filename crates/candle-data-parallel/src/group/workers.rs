@@ -27,9 +27,20 @@ thread_local! {
 static IS_WORKER: Cell<bool> = const { Cell::new(false) };
 }
 
+/// [`STACK_BYTES`], or less where a limit on the address space leaves no room for many such stacks.
+fn affordable_stack() -> Option<usize> {
+    let has_room =
+        |bytes: &usize| memmap2::MmapOptions::new().len(bytes.saturating_mul(16)).no_reserve_swap().map_anon().is_ok();
+    [STACK_BYTES, STACK_BYTES / 8, STACK_BYTES / 64].into_iter().find(has_room)
+}
+
 /// Runs `work` on a stack as deep as a worker's.
 pub(crate) fn with_deep_stack<T>(work: impl FnOnce() -> T) -> T {
-    stacker::maybe_grow(STACK_BYTES / 2, STACK_BYTES, work)
+    let is_deep = stacker::remaining_stack().is_some_and(|bytes| bytes > STACK_BYTES / 2);
+    match (!is_deep).then(affordable_stack).flatten() {
+        Some(bytes) => stacker::maybe_grow(bytes / 2, bytes, work),
+        None => work(),
+    }
 }
 
 /// Switching stacks costs more than a small call does.
@@ -82,9 +93,12 @@ impl Workers {
 
                 thread.run()
             };
-            self.threads
-                .lock()
-                .push(std::thread::Builder::new().name(name.clone()).stack_size(STACK_BYTES).spawn(main)?);
+            self.threads.lock().push(
+                std::thread::Builder::new()
+                    .name(name.clone())
+                    .stack_size(affordable_stack().unwrap_or(2 << 20))
+                    .spawn(main)?,
+            );
             Ok(())
         };
         let pool = ThreadPoolBuilder::new().num_threads(size).spawn_handler(spawn).build().map_err(no_thread)?;

@@ -1,75 +1,142 @@
 //! Merges the replicas' buffers into the model's.
 
+use std::collections::BTreeMap;
+
 use candle_core::{DType, Tensor};
-use runtime::{Route, copy_into, flat, transfer};
+use runtime::{Route, copy_into, flat, to_dtype, transfer};
 
 use super::{Parameters, Role, Weights};
 use crate::error::Result;
 
+/// How a model's buffer follows those of its replicas, after a call or a step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum BufferMerge {
+    /// Their mean, weighted by rows, as for a running statistic.
+    #[default]
+    Mean,
+    /// It gains the sum of their changes, as a count does.
+    Sum,
+    /// The largest.
+    Max,
+    /// The smallest.
+    Min,
+}
+
+/// Buffers that merge alike are packed into one tensor. The key is the way, and whether they hold integers.
+type Packs<T> = BTreeMap<(BufferMerge, bool), T>;
+
 /// What one replica's buffers held after a forward.
 #[derive(Default)]
 pub(crate) struct Buffers {
-    /// All their values, as one tensor of `f64`; nothing if the model has none.
-    packed: Option<Tensor>,
+    packs: Packs<Tensor>,
     /// The rows of that forward.
     rows: usize,
 }
 
-fn pack(buffers: &[Tensor]) -> Result<Option<Tensor>> {
-    let widen = |buffer: &Tensor| Ok(flat(buffer)?.to_dtype(DType::F64)?);
-    let parts = buffers.iter().filter(|buffer| buffer.elem_count() > 0).map(widen).collect::<Result<Vec<_>>>()?;
-    Ok(match parts.as_slice() {
-        [] => None,
-        [only] => Some(only.force_contiguous()?),
-        _ => Some(Tensor::cat(&parts, 0)?),
-    })
-}
-
-/// Converts everything before anything is written, so running out of memory changes nothing.
-fn unpack(packed: &Tensor, buffers: &[Tensor]) -> Result<Merge> {
-    let mut writes = Vec::new();
-    let mut start = 0;
-    for buffer in buffers.iter().filter(|buffer| buffer.elem_count() > 0) {
-        let values = packed.narrow(0, start, buffer.elem_count())?;
-        let values = if buffer.dtype().is_int() { values.round()? } else { values };
-        writes.push((buffer.clone(), values.to_dtype(buffer.dtype())?));
-        start += buffer.elem_count();
-    }
-    Ok(Merge(writes))
-}
-
-impl Buffers {
-    pub fn read(weights: &Weights, rows: usize) -> Result<Self> {
-        Ok(Self { packed: pack(&weights.buffers)?, rows })
-    }
-
-    pub fn restore(&self, weights: &Weights) -> Result<()> {
-        self.packed.iter().try_for_each(|packed| unpack(packed, &weights.buffers)?.apply())
-    }
-
-    /// The mean of `parts`, each weighted by its rows, wherever that is finite.
-    pub fn merge<'a>(parameters: &Parameters, parts: impl Iterator<Item = &'a Self>, route: Route) -> Result<Merge> {
-        let buffers: Vec<_> = parameters.with_role(Role::Buffer).map(|(_, buffer)| buffer.source.clone()).collect();
-        let Some(old) = pack(&buffers)? else { return Ok(Merge(Vec::new())) };
-        let on_primary =
-            |part: &Self| Some(transfer(part.packed.as_ref()?, old.device(), route).map(|values| (values, part.rows)));
-        let parts = parts.filter_map(on_primary).collect::<runtime::Result<Vec<_>>>()?;
-        let total: usize = parts.iter().map(|(_, rows)| rows).sum();
-        // Adding differences from the first part leaves exact any value on which all agree.
-        let mut merged = parts[0].0.clone();
-        for (values, rows) in &parts[1..] {
-            merged = (merged + ((values - &parts[0].0)? * (*rows as f64 / total as f64))?)?;
-        }
-        let is_finite = merged.abs()?.lt(f64::INFINITY)?;
-        unpack(&is_finite.where_cond(&merged, &old)?, &buffers)
-    }
-}
-
 /// Buffers, each with the values that it is to take.
-pub(crate) struct Merge(Vec<(Tensor, Tensor)>);
+pub(crate) struct Merge(pub Vec<(Tensor, Tensor)>);
 
 impl Merge {
     pub fn apply(self) -> Result<()> {
         Ok(self.0.iter().try_for_each(|(buffer, values)| copy_into(buffer, values, Route::Direct))?)
     }
+}
+
+fn group<'a>(buffers: impl Iterator<Item = (BufferMerge, &'a Tensor)>) -> Packs<Vec<&'a Tensor>> {
+    let mut groups = Packs::<Vec<_>>::new();
+    for (merge, buffer) in buffers.filter(|(_, buffer)| buffer.elem_count() > 0) {
+        groups.entry((merge, buffer.dtype().is_int())).or_default().push(buffer);
+    }
+    groups
+}
+
+fn of_replica(weights: &Weights) -> Packs<Vec<&Tensor>> {
+    group(weights.buffers.iter().map(|(merge, buffer)| (*merge, buffer)))
+}
+
+/// A copy of the values in the widest type of their kind, which holds each exactly.
+fn pack(buffers: &[&Tensor]) -> Result<Tensor> {
+    let wide = if buffers[0].dtype().is_int() { DType::I64 } else { DType::F64 };
+    let parts = buffers.iter().map(|buffer| to_dtype(&flat(buffer)?, wide)).collect::<runtime::Result<Vec<_>>>()?;
+    Ok(if let [only] = parts.as_slice() { only.force_contiguous()? } else { Tensor::cat(&parts, 0)? })
+}
+
+/// Converts everything before anything is written, so running out of memory changes nothing.
+fn unpack(packed: &Tensor, buffers: &[&Tensor], merge: &mut Merge) -> Result<()> {
+    let mut start = 0;
+    for &buffer in buffers {
+        merge.0.push((buffer.clone(), to_dtype(&packed.narrow(0, start, buffer.elem_count())?, buffer.dtype())?));
+        start += buffer.elem_count();
+    }
+    Ok(())
+}
+
+impl Buffers {
+    pub fn read(weights: &Weights, rows: usize) -> Result<Self> {
+        let packs = of_replica(weights).into_iter().map(|(key, buffers)| Ok((key, pack(&buffers)?)));
+        Ok(Self { packs: packs.collect::<Result<_>>()?, rows })
+    }
+
+    pub fn restore(&self, weights: &Weights) -> Result<()> {
+        let mut merge = Merge(Vec::new());
+        of_replica(weights).iter().try_for_each(|(key, buffers)| unpack(&self.packs[key], buffers, &mut merge))?;
+        merge.apply()
+    }
+
+    /// What the model's buffers become. A mean or a sum that is not finite, or a NaN, leaves the old value.
+    pub fn merge(parameters: &Parameters, parts: &[&Self], route: Route) -> Result<Merge> {
+        let mut merge = Merge(Vec::new());
+        for (key, buffers) in
+            group(parameters.with_role(Role::Buffer).map(|(_, buffer)| (buffer.merge, &buffer.source)))
+        {
+            let old = pack(&buffers)?;
+            let on_primary = |part: &&Self| Ok((transfer(&part.packs[&key], old.device(), route)?, part.rows));
+            let parts = parts.iter().map(on_primary).collect::<Result<Vec<_>>>()?;
+            let first = parts[0].0.clone();
+            let mut others = parts[1..].iter().map(|(values, _)| values);
+            let new = match key.0 {
+                BufferMerge::Mean => mean(&parts)?,
+                BufferMerge::Sum => others.try_fold(first, |sum, values| sum + (values - &old)?)?,
+                BufferMerge::Max => others.try_fold(first, |largest, values| largest.maximum(values))?,
+                BufferMerge::Min => others.try_fold(first, |smallest, values| smallest.minimum(values))?,
+            };
+            let new = match key {
+                (_, true) => new,
+                (BufferMerge::Mean | BufferMerge::Sum, _) => is_finite(&new)?.where_cond(&new, &old)?,
+                _ => new.eq(&new)?.where_cond(&new, &old)?,
+            };
+            unpack(&new, &buffers, &mut merge)?;
+        }
+        Ok(merge)
+    }
+}
+
+fn is_finite(values: &Tensor) -> candle_core::Result<Tensor> {
+    values.to_dtype(DType::F64)?.abs()?.lt(f64::INFINITY)
+}
+
+/// The mean of `parts`, weighted by their rows. A single row has no variance, so where a part of one row is
+/// not finite, it is left out.
+fn mean(parts: &[(Tensor, usize)]) -> candle_core::Result<Tensor> {
+    // Averaging differences from one part leaves exact any value on which all agree.
+    let mut base = parts[0].0.clone();
+    for (values, _) in parts[1..].iter().filter(|_| parts[0].1 == 1) {
+        base = is_finite(&base)?.where_cond(&base, values)?;
+    }
+    let zeros = Tensor::zeros(base.shape(), DType::F64, base.device())?;
+    let mut sum = zeros.clone();
+    let mut rows_counted =
+        (&zeros + parts.iter().map(|(_, rows)| *rows).filter(|&rows| rows > 1).sum::<usize>() as f64)?;
+    for (values, rows) in parts {
+        let mut difference = (values - &base)?.to_dtype(DType::F64)?;
+        if *rows == 1 {
+            let counts = is_finite(values)?;
+            difference = counts.where_cond(&difference, &zeros)?;
+            rows_counted = (rows_counted + counts.to_dtype(DType::F64)?)?;
+        }
+        sum = (sum + (difference * *rows as f64)?)?;
+    }
+    let change = (sum / rows_counted)?;
+    &base + if base.dtype().is_int() { change.round()?.to_dtype(base.dtype())? } else { change }
 }

@@ -20,7 +20,7 @@ type Build<T> = dyn Fn(VarBuilder<'static>) -> candle_core::Result<T> + Send + S
 ///
 /// Each replica is made by running `build` again, on a `VarBuilder` that hands out that replica's
 /// tensors. So `build` takes every weight, and the device of any other tensor, from its `vb`.
-/// Whatever it computes from a variable keeps its first value, so the trainer refuses that.
+/// Whatever it computes from a variable keeps its first value, so the trainer refuses that, and a call warns.
 /// A tensor whose name ends in `running_mean` or `running_var` is a buffer.
 ///
 /// ```
@@ -43,6 +43,16 @@ pub struct Built<T> {
     dtype: DType,
     device: Device,
 }
+
+/// Any type that is `Send`, `Sync` and `'static`. The trait exists to give a clear error for one that is not.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot go to the replicas' threads, because it is not `Send` and `Sync`",
+    note = "in place of candle's `Sequential`, build a `Vec<Box<dyn Module + Send + Sync>>` and fold the input through it"
+)]
+pub trait Shareable: Send + Sync + 'static {}
+
+#[diagnostic::do_not_recommend]
+impl<T: Send + Sync + 'static> Shareable for T {}
 
 /// What `build` asked its `VarBuilder`, and the answers.
 #[derive(Clone, Default)]
@@ -196,7 +206,7 @@ fn run<T>(
     contain(|| Ok(build(if prefix.is_empty() { vb } else { vb.set_prefix(prefix) })?))
 }
 
-impl<T: Send + Sync + 'static> Built<T> {
+impl<T: Shareable> Built<T> {
     /// Runs `build` on `vb`, and records the tensors that it asks for.
     pub fn new(
         vb: VarBuilder<'static>,

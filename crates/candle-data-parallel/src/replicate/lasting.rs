@@ -1,14 +1,14 @@
 //! The lasting replicas of one model, which the wrapper, its holds and its trainers share.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
-use candle_core::{Device, Tensor};
-use parking_lot::{Mutex, RwLock};
-use runtime::copy_into;
+use candle_core::Device;
+use parking_lot::Mutex;
+use runtime::{copy_into, flat};
 
-use super::{Fingerprint, Freshness, Parameters, Recipe, Replicate, Role, Weights, build_models};
+use super::{Fingerprint, Freshness, Instance, Parameters, Recipe, Replicate, Role, Weights, build_models};
 use crate::autograd::ModelLeaves;
 use crate::error::Result;
 use crate::group::{DeviceGroup, GroupGuard};
@@ -16,16 +16,10 @@ use crate::mode::Mode;
 use crate::split::Split;
 use crate::{Transport, devices};
 
-/// One model on one device.
-pub(crate) struct Instance<M> {
-    pub weights: Arc<Weights>,
-    pub model: RwLock<M>,
-}
-
 /// The part of [`LastingReplicas`] that does not depend on the model's type.
 pub(crate) struct Replication {
     pub group: Arc<DeviceGroup>,
-    pub parameters: Parameters,
+    pub parameters: Arc<Parameters>,
     pub dim: usize,
     pub shares: Mutex<Vec<f64>>,
     /// By rank.
@@ -44,8 +38,6 @@ pub(crate) struct LastingReplicas<M> {
     detached: Vec<Arc<Instance<M>>>,
     /// Instances that trainers made for themselves.
     added: Mutex<Vec<Weak<Instance<M>>>>,
-    /// Whether `for_each_mut` has changed the replicas in a way that a new one would lack.
-    has_diverged: AtomicBool,
 }
 
 /// While this lives, calls do not send the weights again. Only a trainer may change them meanwhile.
@@ -60,6 +52,10 @@ impl Replication {
             self.holds.fetch_add(1, Ordering::SeqCst);
             Ok(Hold(self.clone()))
         })
+    }
+
+    pub fn held_or(&self, otherwise: Freshness) -> Freshness {
+        if self.holds.load(Ordering::SeqCst) > 0 { Freshness::Held } else { otherwise }
     }
 
     fn mark_stale(&self) {
@@ -82,16 +78,10 @@ impl std::fmt::Debug for Hold {
     }
 }
 
-fn instances<M>(weights: &[Arc<Weights>], models: Vec<M>) -> Vec<Arc<Instance<M>>> {
-    let instance =
-        |(weights, model): (&Arc<Weights>, M)| Instance { weights: weights.clone(), model: RwLock::new(model) };
-    weights.iter().zip(models).map(instance).map(Arc::new).collect()
-}
-
 impl<M: Replicate> LastingReplicas<M> {
     pub fn new(model: &M, devices: impl IntoIterator<Item = Device>, dim: usize, transport: Transport) -> Result<Self> {
         let mut devices = devices::assign(devices)?;
-        let parameters = Parameters::survey(model, &devices[0])?;
+        let parameters = Arc::new(Parameters::survey(model, &devices[0])?);
         devices[0] = parameters.device.clone();
         let group = Arc::new(DeviceGroup::new(devices::assign(devices)?));
         group.set_transport(transport)?;
@@ -99,8 +89,8 @@ impl<M: Replicate> LastingReplicas<M> {
             let weights = parameters.copy_to(guard, group.ranks(), &Recipe::default(), Freshness::Unknown)?;
             let ids = parameters.ids();
             let build = |tracks| build_models(guard, &parameters, &weights, |_| (model, &ids), tracks);
-            let tracked = instances(&weights, build(true)?);
-            let detached = instances(&weights, build(false)?);
+            let tracked = Instance::all(&parameters, &weights, build(true)?);
+            let detached = Instance::all(&parameters, &weights, build(false)?);
             Ok((weights, tracked, detached))
         })?;
         let replication = Arc::new(Replication {
@@ -113,22 +103,21 @@ impl<M: Replicate> LastingReplicas<M> {
             dim,
             weights,
         });
-        Ok(Self { replication, tracked, detached, added: Mutex::default(), has_diverged: AtomicBool::new(false) })
+        Ok(Self { replication, tracked, detached, added: Mutex::default() })
     }
 
     /// The second step of a call. The replicas exist already, so it only sends the current weights to
     /// those that have rows. Gives every rank's instance.
     pub fn replicate_on(&self, guard: &GroupGuard<'_>, split: &Split, mode: Mode) -> Result<&[Arc<Instance<M>>]> {
-        let Replication { parameters, weights, holds, .. } = &*self.replication;
+        let Replication { parameters, weights, .. } = &*self.replication;
         let active: Vec<_> = split.0.iter().map(|part| weights[part.rank].clone()).collect();
-        let freshness = if holds.load(Ordering::SeqCst) > 0 { Freshness::Versioned } else { Freshness::Unknown };
-        parameters.send(guard, &active, freshness)?;
+        parameters.send(guard, &active, self.replication.held_or(Freshness::Unknown))?;
         Ok(if mode.tracks_gradients() { &self.tracked } else { &self.detached })
     }
 
     /// Whether a new instance would be the same model as the existing ones.
     pub fn can_add_instances(&self) -> bool {
-        !self.has_diverged.load(Ordering::SeqCst)
+        !self.replication.parameters.hook_switch.is_stuck()
     }
 
     /// More instances, one on each of `ranks`, which `for_each_mut` keeps in step with the others.
@@ -142,7 +131,7 @@ impl<M: Replicate> LastingReplicas<M> {
         let weights = parameters.copy_to(guard, ranks, recipe, Freshness::Versioned)?;
         let templates: Vec<_> = self.tracked.iter().map(|own| (own.model.read(), own.weights.ids())).collect();
         let template = |rank: usize| (&*templates[rank].0, &templates[rank].1);
-        let instances = instances(&weights, build_models(guard, parameters, &weights, template, true)?);
+        let instances = Instance::all(parameters, &weights, build_models(guard, parameters, &weights, template, true)?);
         let mut added = self.added.lock();
         added.retain(|instance| instance.strong_count() > 0);
         added.extend(instances.iter().map(Arc::downgrade));
@@ -153,22 +142,37 @@ impl<M: Replicate> LastingReplicas<M> {
     pub fn for_each_mut(&self, model: &mut M, f: impl Fn(&mut M) -> candle_core::Result<()> + Sync) -> Result<()> {
         let parameters = &self.replication.parameters;
         self.replication.group.enter(|guard| {
-            self.has_diverged.store(parameters.is_rebuilt, Ordering::SeqCst);
+            // `build` knows nothing of what `f` does, so from here on a new replica would be another model.
+            if parameters.is_rebuilt {
+                parameters.hook_switch.set_stuck();
+            }
+            // Instances on the model's device share its tensors, so `f` would change those once for each. So whatever
+            // it changes in the model is put aside, and written back at the end.
+            let is_writable = |&index: &usize| {
+                parameters.list[index].role != Role::Indirect && parameters.list[index].source.is_contiguous()
+            };
+            let writable: Vec<usize> = (0..parameters.list.len()).filter(is_writable).collect();
+            let before = parameters.checksums(&writable)?;
             f(model)?;
-            // Instances on the model's device share its `Var`s, so `f` would change those again.
-            let variables = parameters.with_role(Role::Variable).filter(|(_, variable)| variable.needs_var);
-            let snapshot = |source: &Tensor| Ok((source.clone(), source.detach().force_contiguous()?));
-            let snapshots = variables.map(|(_, variable)| snapshot(&variable.source)).collect::<Result<Vec<_>>>()?;
+            let checksums = before.into_iter().zip(parameters.checksums(&writable)?);
+            let changed: Vec<usize> = writable
+                .iter()
+                .zip(checksums)
+                .filter(|(_, (before, after))| before != after)
+                .map(|(index, _)| *index)
+                .collect();
+            let snapshot = |&index: &usize| Ok(flat(&parameters.list[index].source)?.force_contiguous()?);
+            let snapshots = changed.iter().map(snapshot).collect::<Result<Vec<_>>>()?;
             let added: Vec<_> = self.added.lock().iter().filter_map(Weak::upgrade).collect();
             let outcome = guard.run_all(|communicator| {
                 let all = self.tracked.iter().chain(&self.detached).chain(&added);
                 let mut own = all.filter(|instance| instance.weights.rank == communicator.rank);
-                Ok(own.try_for_each(|instance| f(&mut instance.model.write()))?)
+                Ok(own.try_for_each(|instance| instance.for_each_mut(&f))?)
             });
-            snapshots.iter().try_for_each(|(variable, values)| copy_into(variable, values, guard.route))?;
-            if !snapshots.is_empty() {
-                self.replication.mark_stale();
+            for (&index, values) in changed.iter().zip(&snapshots) {
+                copy_into(&parameters.list[index].source, values, guard.route)?;
             }
+            parameters.changed(changed);
             outcome.and_then(|_| parameters.check_no_new_variable(model))
         })
     }

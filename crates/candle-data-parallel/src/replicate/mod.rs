@@ -4,6 +4,7 @@ mod buffers;
 mod built;
 mod containers;
 mod fingerprint;
+mod instance;
 mod lasting;
 mod layers;
 mod parameters;
@@ -16,11 +17,13 @@ use std::sync::Arc;
 
 use candle_core::{Device, TensorId};
 
+pub use self::buffers::BufferMerge;
 pub(crate) use self::buffers::{Buffers, Merge};
-pub use self::built::Built;
+pub use self::built::{Built, Shareable};
 use self::fingerprint::Fingerprint;
+pub(crate) use self::instance::Instance;
 pub use self::lasting::Hold;
-pub(crate) use self::lasting::{Instance, LastingReplicas, Replication};
+pub(crate) use self::lasting::{LastingReplicas, Replication};
 pub(crate) use self::parameters::{Parameters, Role};
 pub use self::replicator::Replicator;
 pub(crate) use self::weights::{Freshness, Recipe, Weights};
@@ -31,7 +34,8 @@ use crate::group::{DeviceGroup, GroupGuard};
 /// A model that can be rebuilt around other tensors.
 ///
 /// It derives on structs and enums. `#[replicate(clone)]` marks a plain `Clone` field, and
-/// `#[replicate(buffer)]` a variable that forward writes. A model whose fields are private goes
+/// `#[replicate(buffer)]` a variable that forward writes; `buffer = "sum"`, `"max"` or `"min"` gives it
+/// another [`BufferMerge`] than the mean. A model whose fields are private goes
 /// through [`Built`]. By hand, pass each part to [`Replicator::field`]:
 ///
 /// ```
@@ -63,7 +67,8 @@ use crate::group::{DeviceGroup, GroupGuard};
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be replicated",
-    note = "derive `Replicate` on it, mark a field without tensors `#[replicate(clone)]`, or build it with `Built::new`"
+    note = "derive `Replicate` on it, mark a field without tensors `#[replicate(clone)]`, or build it with `Built::new`",
+    note = "candle's `Sequential` cannot go to other threads, even under `Built`: keep its layers in a `Vec` or a struct"
 )]
 pub trait Replicate: Send + Sync + Sized + 'static {
     /// The same model, with every tensor replaced by the one that `to` gives for it.
@@ -97,9 +102,11 @@ impl<M> std::fmt::Debug for Replicas<M> {
 pub fn replicate<M: Replicate>(model: &M, devices: &[Device]) -> Result<Replicas<M>> {
     let group = DeviceGroup::new(devices::assign(devices.iter().cloned())?);
     let parameters = Parameters::survey(model, group.primary())?;
+    // These models are handed out, so others cannot take their place.
+    parameters.hook_switch.set_stuck();
     let (weights, models) = group.enter(|guard| {
         let recipe = Recipe { private: (0..parameters.list.len()).collect(), is_registered: true, dtype: None };
-        let weights = parameters.copy_to(guard, group.ranks(), &recipe, Freshness::Versioned)?;
+        let weights = parameters.copy_to(guard, group.ranks(), &recipe, Freshness::Held)?;
         let ids = parameters.ids();
         let models = build_models(guard, &parameters, &weights, |_| (model, &ids), true)?;
         Ok((weights, models))

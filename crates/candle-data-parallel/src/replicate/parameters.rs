@@ -1,13 +1,15 @@
 //! The distinct tensors of a model, and what each one is to the engine.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use candle_core::{DType, Device, Tensor, TensorId};
 use parking_lot::Mutex;
-use runtime::{bind, label};
+use runtime::{Stream, bind, flat, label};
 
-use super::{Replicate, Replicator};
+use super::{BufferMerge, Replicate, Replicator};
+use crate::autograd::HookSwitch;
 use crate::candle_internals::{backward_order, memory_of};
 use crate::error::{Result, contain, invalid};
 
@@ -32,6 +34,8 @@ pub(crate) struct Parameter {
     pub role: Role,
     /// Whether replicas need a real `Var` of it, and not just a tensor that gradients reach.
     pub needs_var: bool,
+    /// For a buffer.
+    pub merge: BufferMerge,
 }
 
 impl Parameter {
@@ -51,6 +55,9 @@ pub(crate) struct Parameters {
     pub(super) versions: Mutex<Vec<u64>>,
     /// The bytes that have been copied to replicas.
     pub bytes_sent: AtomicU64,
+    pub hook_switch: Arc<HookSwitch>,
+    /// The checksum of each frozen tensor when it was last looked at.
+    frozen_checksums: Mutex<Vec<i64>>,
 }
 
 /// The parameters found so far.
@@ -76,7 +83,13 @@ impl Survey {
                 (false, true) => Role::Derived,
                 (false, false) => Role::Frozen,
             };
-            self.list.push(Parameter { name, source: tensor.clone(), role, needs_var: false });
+            self.list.push(Parameter {
+                name,
+                source: tensor.clone(),
+                role,
+                needs_var: false,
+                merge: BufferMerge::Mean,
+            });
         }
         &mut self.list[index]
     }
@@ -139,7 +152,15 @@ impl Parameters {
             }
         }
         let versions = Mutex::new(vec![1; survey.list.len()]);
-        Ok(Self { list: survey.list, device, is_rebuilt: survey.is_rebuilt, versions, bytes_sent: AtomicU64::new(0) })
+        Ok(Self {
+            list: survey.list,
+            device,
+            is_rebuilt: survey.is_rebuilt,
+            versions,
+            bytes_sent: AtomicU64::new(0),
+            hook_switch: Arc::default(),
+            frozen_checksums: Mutex::default(),
+        })
     }
 
     /// Refuses a `model` that has gained a variable, which nothing would train or send to the replicas.
@@ -170,6 +191,38 @@ impl Parameters {
 
     pub fn versions(&self) -> Vec<u64> {
         self.versions.lock().clone()
+    }
+
+    /// A checksum of each listed parameter. It waits for the primary.
+    pub fn checksums(&self, listed: &[usize]) -> Result<Vec<i64>> {
+        let totals = Tensor::zeros(listed.len().max(1), DType::I64, &self.device)?;
+        let stream = Stream::main(&self.device)?;
+        for (place, &index) in listed.iter().enumerate() {
+            stream.checksum(&totals.narrow(0, place, 1)?, &flat(&self.list[index].source)?, 0, 1)?;
+        }
+        Ok(totals.to_vec1()?)
+    }
+
+    /// Raises the version of each frozen tensor that has changed. Such a tensor may be a detached view of a
+    /// variable that the model does not hold, or be written in place, and neither leaves a trace.
+    pub fn notice_frozen_changes(&self) -> Result<()> {
+        let frozen: Vec<usize> = self.with_role(Role::Frozen).map(|(index, _)| index).collect();
+        let now = self.checksums(&frozen)?;
+        let before = std::mem::replace(&mut *self.frozen_checksums.lock(), now.clone());
+        let mut versions = self.versions.lock();
+        for ((index, now), before) in frozen.into_iter().zip(now).zip(before) {
+            versions[index] += u64::from(now != before);
+        }
+        Ok(())
+    }
+
+    /// Each view, with the variable whose memory it shares.
+    pub fn views(&self) -> Vec<(usize, usize)> {
+        let variables: HashMap<_, _> =
+            self.with_role(Role::Variable).map(|(index, one)| (memory_of(&one.source), index)).collect();
+        self.with_role(Role::View)
+            .filter_map(|(view, one)| Some((view, *variables.get(&memory_of(&one.source))?)))
+            .collect()
     }
 
     /// Records that the listed variables have changed, and with them any views of variables.

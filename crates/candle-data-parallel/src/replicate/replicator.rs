@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Tensor, TensorId, Var};
 use runtime::label;
 
 use super::parameters::Survey;
-use super::{Parameters, Replicate, Role, Weights};
+use super::{BufferMerge, Parameters, Replicate, Role, Weights};
 use crate::error::{Result, invalid};
 use crate::tree::Path;
 
@@ -21,13 +21,14 @@ enum Task<'a> {
 pub struct Replicator<'a> {
     path: Path,
     device: &'a Device,
-    in_buffer: bool,
+    /// Set inside a part that forward writes.
+    buffer: Option<BufferMerge>,
     task: Task<'a>,
 }
 
 impl<'a> Replicator<'a> {
     pub(super) fn surveying(survey: &'a mut Survey, device: &'a Device) -> Self {
-        Self { path: Path::default(), device, in_buffer: false, task: Task::Survey(survey) }
+        Self { path: Path::default(), device, buffer: None, task: Task::Survey(survey) }
     }
 
     pub(super) fn copying(
@@ -39,7 +40,7 @@ impl<'a> Replicator<'a> {
         Self {
             path: Path::default(),
             device: &weights.device,
-            in_buffer: false,
+            buffer: None,
             task: Task::Copy { parameters, weights, known, tracks },
         }
     }
@@ -60,9 +61,19 @@ impl<'a> Replicator<'a> {
     /// As [`field`](Self::field), for a part that forward writes. Each replica gets its own, and
     /// after a call the model's is their row-weighted mean.
     pub fn buffer<T: Replicate>(&mut self, name: impl Into<Cow<'static, str>>, value: &T) -> Result<T> {
-        let outer = std::mem::replace(&mut self.in_buffer, true);
+        self.merged_buffer(name, BufferMerge::Mean, value)
+    }
+
+    /// As [`buffer`](Self::buffer), with a chosen way to merge the replicas' values.
+    pub fn merged_buffer<T: Replicate>(
+        &mut self,
+        name: impl Into<Cow<'static, str>>,
+        merge: BufferMerge,
+        value: &T,
+    ) -> Result<T> {
+        let outer = self.buffer.replace(merge);
         let replica = self.field(name, value);
-        self.in_buffer = outer;
+        self.buffer = outer;
         replica
     }
 
@@ -95,7 +106,7 @@ impl<'a> Replicator<'a> {
                 let full = if full.is_empty() { "weight".to_string() } else { full };
                 let parameter = survey.note(tensor, [name.map_or(full.clone(), String::from), full]);
                 parameter.needs_var |= needs_var;
-                if is_buffer || self.in_buffer {
+                if is_buffer || self.buffer.is_some() {
                     if parameter.role == Role::Derived || !tensor.is_contiguous() {
                         invalid!(
                             "the buffer `{}` is a view or a result of other tensors: make it a `Var`",
@@ -103,6 +114,7 @@ impl<'a> Replicator<'a> {
                         );
                     }
                     parameter.role = Role::Buffer;
+                    parameter.merge = self.buffer.unwrap_or(parameter.merge);
                 }
                 Ok(tensor.clone())
             }

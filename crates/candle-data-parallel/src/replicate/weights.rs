@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering;
 
 use candle_core::{DType, Device, Tensor, TensorId};
 use parking_lot::Mutex;
-use runtime::{empty, variable};
+use runtime::{Route, copy_into, empty, variable};
 
-use super::{Parameters, Role};
+use super::{BufferMerge, Parameters, Role};
 use crate::autograd::{Leaves, ModelLeaves, Origin, Registration, gradient_hook};
 use crate::collective::{Buckets, Receivers, broadcast};
 use crate::error::Result;
@@ -33,6 +33,8 @@ pub(crate) enum Freshness {
     Unknown,
     /// Only the crate changes them, and it raises their versions.
     Versioned,
+    /// As `Versioned`, and the frozen tensors do not change either, so they need no check.
+    Held,
 }
 
 pub(crate) struct Weights {
@@ -44,8 +46,10 @@ pub(crate) struct Weights {
     pub tensors: Vec<Tensor>,
     /// Whether each is a copy, rather than the model's own tensor.
     pub is_copy: Vec<bool>,
-    /// Those of them that are buffers.
-    pub buffers: Vec<Tensor>,
+    /// The indices of those that are gradient hooks.
+    pub hooks: Vec<usize>,
+    /// Those that are buffers.
+    pub buffers: Vec<(BufferMerge, Tensor)>,
     pub leaves: Arc<Leaves>,
     /// The version of each copy's values, or 0 if they may be stale.
     versions: Mutex<Vec<u64>>,
@@ -58,7 +62,8 @@ impl Weights {
         let device = &communicator.device;
         let mut tensors = Vec::new();
         let mut is_copy = Vec::new();
-        let mut leaves = Leaves::new();
+        let mut hooks = Vec::new();
+        let leaves = Leaves::new(parameters.hook_switch.clone());
         let mut registrations = Vec::new();
         for (index, parameter) in parameters.list.iter().enumerate() {
             let source = &parameter.source;
@@ -67,18 +72,20 @@ impl Weights {
             let can_share =
                 device.same_device(source.device()) && dtype == source.dtype() && !recipe.private.contains(&index);
             let copies = role == Role::Buffer || (role != Role::Indirect && !can_share);
-            let item = (role != Role::Buffer && dtype.is_float()).then_some(index);
-            let origin = recipe.is_registered.then(|| item.map_or(Origin::Buffer, |_| Origin::whole(source)));
+            let item = dtype.is_float().then_some(index);
+            let origin = recipe.is_registered.then(|| item.map_or(Origin::Untrained, |_| Origin::whole(source)));
             let tensor = match role {
                 _ if !copies => source.clone(),
                 Role::Variable | Role::Derived if !parameter.needs_var => {
-                    let (hook, id) = gradient_hook((source.shape(), dtype, device), origin)?;
-                    leaves.insert(id, item);
+                    let switch = (role == Role::Variable).then(|| parameters.hook_switch.clone());
+                    let (hook, id) = gradient_hook((source.shape(), dtype, device), origin, switch)?;
+                    leaves.insert(id, &hook, item);
+                    hooks.push(index);
                     hook
                 }
                 Role::Variable | Role::Buffer => {
                     let variable = variable(source.shape(), dtype, device)?;
-                    let afterwards = Some(item.map_or(Origin::Buffer, |_| Origin::Dropped));
+                    let afterwards = Some(item.map_or(Origin::Untrained, |_| Origin::Dropped));
                     registrations.extend(origin.map(|origin| origin.register(variable.id(), afterwards)));
                     variable
                 }
@@ -86,7 +93,7 @@ impl Weights {
             };
             // Only a replica that shares the model's derived tensors can reach the variables behind them.
             if tensor.is_variable() && (role != Role::Indirect || device.same_device(&parameters.device)) {
-                leaves.insert(tensor.id(), item);
+                leaves.insert(tensor.id(), &tensor, item);
             }
             tensors.push(tensor);
             is_copy.push(copies);
@@ -95,12 +102,38 @@ impl Weights {
             rank: communicator.rank,
             device: device.clone(),
             dtype: recipe.dtype,
-            buffers: parameters.with_role(Role::Buffer).map(|(index, _)| tensors[index].clone()).collect(),
+            buffers: parameters
+                .with_role(Role::Buffer)
+                .map(|(index, buffer)| (buffer.merge, tensors[index].clone()))
+                .collect(),
+            hooks,
             versions: Mutex::new(vec![0; tensors.len()]),
             leaves: Arc::new(leaves),
             _registrations: registrations,
             tensors,
             is_copy,
+        })
+    }
+
+    /// The same tensors, except that each gradient hook is a plain variable, with the hook's values.
+    pub fn with_variables_for_hooks(&self) -> Result<Self> {
+        let mut tensors = self.tensors.clone();
+        for &index in &self.hooks {
+            let hook = &self.tensors[index];
+            tensors[index] = variable(hook.shape(), hook.dtype(), &self.device)?;
+            copy_into(&tensors[index], hook, Route::Direct)?;
+            self.leaves.insert(tensors[index].id(), &tensors[index], hook.dtype().is_float().then_some(index));
+        }
+        Ok(Self {
+            device: self.device.clone(),
+            is_copy: self.is_copy.clone(),
+            hooks: Vec::new(),
+            buffers: self.buffers.clone(),
+            leaves: self.leaves.clone(),
+            versions: Mutex::default(),
+            _registrations: Vec::new(),
+            tensors,
+            ..*self
         })
     }
 
@@ -142,7 +175,7 @@ impl Parameters {
     pub fn leaves(&self, replicas: &[Arc<Weights>]) -> ModelLeaves {
         let items = self.list.iter().map(|parameter| {
             let source = &parameter.source;
-            let has_gradient = matches!(parameter.role, Role::Variable | Role::Derived | Role::Indirect);
+            let has_gradient = matches!(parameter.role, Role::Variable | Role::Buffer | Role::Derived | Role::Indirect);
             (source.dtype(), if has_gradient && source.dtype().is_float() { source.elem_count() } else { 0 })
         });
         ModelLeaves {
@@ -155,6 +188,11 @@ impl Parameters {
     /// Sends each replica its buffers, and whatever else it lacks or may lack.
     pub fn send(&self, guard: &GroupGuard<'_>, replicas: &[Arc<Weights>], freshness: Freshness) -> Result<()> {
         let _phase = phase!(guard.group, "weights");
+        let copies_frozen =
+            |weights: &Arc<Weights>| self.with_role(Role::Frozen).any(|(index, _)| weights.is_copy[index]);
+        if freshness != Freshness::Held && replicas.iter().any(copies_frozen) {
+            guard.group.run_wide(|| self.notice_frozen_changes())?;
+        }
         let versions = self.versions();
         if freshness == Freshness::Unknown {
             replicas.iter().for_each(|weights| weights.mark_stale(self));
@@ -182,8 +220,7 @@ impl Parameters {
                 targets[0].1.iter().map(|target| target.elem_count() * target.dtype().size_in_bytes()).sum();
             broadcast(guard, &sources, targets)?;
             self.bytes_sent.fetch_add((bytes * receivers.len()) as u64, Ordering::Relaxed);
-            let stays_valid =
-                |&index: &usize| freshness == Freshness::Versioned || self.list[index].role == Role::Frozen;
+            let stays_valid = |&index: &usize| freshness != Freshness::Unknown || self.list[index].role == Role::Frozen;
             for receiver in receivers {
                 replicas[receiver].caught_up(&versions, indices.iter().copied().filter(stays_valid));
             }

@@ -6,11 +6,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{Device, Tensor, TensorId};
-use runtime::{Route, bind, copy_into, transfer};
+use runtime::{Route, bind, copy_into, transfer, variable};
 
-use super::{Batch, Scatter};
+use super::Scatter;
 use crate::Sharded;
-use crate::autograd::{Input, Origin, gradient_hook};
+use crate::autograd::{HookSwitch, Input, Origin, Registration, gradient_hook};
 use crate::axis::Axis;
 use crate::error::{Error, Result, invalid};
 use crate::group::DeviceGroup;
@@ -34,6 +34,7 @@ struct Target<'a> {
     mode: Mode,
     /// The tracked tensors met so far.
     inputs: HashMap<(TensorId, Option<Axis>), Arc<Input>>,
+    registrations: Vec<Registration>,
 }
 
 /// Cuts the leaves of a [`Scatter`] for one shard.
@@ -43,41 +44,64 @@ pub struct Cutter<'a> {
     /// The rows of the first leaf that has any, and a description of it.
     counted: Option<(usize, String)>,
     is_batch_major: bool,
+    first_tracked: Option<String>,
     /// `None` while counting.
     target: Option<Target<'a>>,
 }
 
-/// The rows of `input`, and [`Batch::is_batch_major`].
-pub(crate) fn measure(input: &impl Scatter, dim: usize) -> Result<(usize, bool)> {
+/// What a first walk of an input finds. The fields are those of [`Batch`](super::Batch).
+pub(crate) struct Measure {
+    pub rows: usize,
+    pub is_batch_major: bool,
+    pub first_tracked: Option<String>,
+}
+
+pub(crate) fn measure(input: &impl Scatter, dim: usize) -> Result<Measure> {
     let mut cutter = Cutter::new(dim, None);
     input.shard(&mut cutter)?;
     match cutter.counted {
         Some((0, leaf)) => invalid!("the batch is empty: {leaf}; pass at least one row"),
-        Some((rows, _)) => Ok((rows, cutter.is_batch_major)),
+        Some((rows, _)) => {
+            Ok(Measure { rows, is_batch_major: cutter.is_batch_major, first_tracked: cutter.first_tracked })
+        }
         None => invalid!("the input has nothing to split: pass at least one tensor that is not `Whole`, or `Items`"),
     }
 }
 
-/// One shard for each part of the batch.
-pub(super) fn cut<I: Scatter>(group: &DeviceGroup, input: &I, batch: &Batch, mode: Mode) -> Result<Vec<I::Shard>> {
+/// One shard for each part of `split`.
+pub(super) fn cut<I: Scatter>(
+    group: &DeviceGroup,
+    input: &I,
+    dim: usize,
+    split: &Split,
+    mode: Mode,
+) -> Result<(Vec<I::Shard>, Vec<Registration>)> {
     let route = group.transport().route();
-    let target = Target { split: &batch.split, index: 0, devices: &group.devices, route, mode, inputs: HashMap::new() };
-    let mut cutter = Cutter::new(batch.dim, Some(target));
+    let target = Target {
+        split,
+        index: 0,
+        devices: &group.devices,
+        route,
+        mode,
+        inputs: HashMap::new(),
+        registrations: Vec::new(),
+    };
+    let mut cutter = Cutter::new(dim, Some(target));
     let mut shards = Vec::new();
-    for (index, part) in batch.split.0.iter().enumerate() {
+    for (index, part) in split.0.iter().enumerate() {
         cutter.target.iter_mut().for_each(|target| target.index = index);
         shards.push(input.shard(&mut cutter).map_err(|error| match error {
             Error::Invalid(_) => error,
             fault => group.blame(part.rank, fault),
         })?);
     }
-    Ok(shards)
+    Ok((shards, cutter.target.map(|target| target.registrations).unwrap_or_default()))
 }
 
 impl<'a> Cutter<'a> {
     fn new(dim: usize, target: Option<Target<'a>>) -> Self {
         let style = Style { axis: Axis::Dim(dim), is_whole: false, on_host: false };
-        Self { path: Path::new("input"), style, counted: None, is_batch_major: true, target }
+        Self { path: Path::new("input"), style, counted: None, is_batch_major: true, first_tracked: None, target }
     }
 
     /// The shard of one part of an input. Errors call it `name`.
@@ -136,6 +160,9 @@ impl<'a> Cutter<'a> {
     pub(super) fn tensor(&mut self, tensor: &Tensor) -> Result<Tensor> {
         let axis = (!self.style.is_whole).then_some(self.style.axis);
         let Some(target) = &mut self.target else {
+            if tensor.track_op() && tensor.dtype().is_float() {
+                self.first_tracked.get_or_insert_with(|| self.path.to_string());
+            }
             axis.map(|_| self.measure_tensor(tensor)).transpose()?;
             return Ok(tensor.clone());
         };
@@ -151,7 +178,19 @@ impl<'a> Cutter<'a> {
             .entry((tensor.id(), axis))
             .or_insert_with(|| Arc::new(Input { source: tensor.clone(), axis }));
         let origin = Origin::Part { input: input.clone(), rows: axis.map_or(0..0, |_| part.rows.clone()) };
-        let (shard, _) = gradient_hook((values.shape(), values.dtype(), device), Some(origin))?;
+        // A variable's shard is a variable too, so that its gradient has a graph, and the closure can ask for it.
+        let shard = if tensor.is_variable() && target.mode != Mode::Standalone {
+            let shard = variable(values.shape(), values.dtype(), device)?;
+            target.registrations.push(origin.register(shard.id(), None));
+            shard
+        } else {
+            gradient_hook(
+                (values.shape(), values.dtype(), device),
+                Some(origin),
+                tensor.is_variable().then(HookSwitch::stuck),
+            )?
+            .0
+        };
         copy_into(&shard, &values, target.route)?;
         Ok(shard)
     }

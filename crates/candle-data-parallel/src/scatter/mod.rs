@@ -7,7 +7,9 @@ use candle_core::{Device, Tensor, Var};
 use candle_nn::rnn::{GRUState, LSTMState};
 
 pub use self::cutter::Cutter;
+use self::cutter::Measure;
 pub(crate) use self::cutter::measure;
+use crate::autograd::Registration;
 use crate::axis::Axis;
 use crate::error::{Result, contain};
 use crate::group::{DeviceGroup, phase};
@@ -66,15 +68,18 @@ pub struct Host<T = Tensor>(pub T);
 pub fn scatter<I: Scatter>(input: I, devices: &[Device], dim: usize) -> Result<Vec<I::Shard>> {
     let group = DeviceGroup::new(devices::assign(devices.iter().cloned())?);
     let _context = runtime::bind(group.primary());
-    contain(|| Ok(scatter_on(&group, &input, dim, &vec![1.0; devices.len()], 1, Mode::Train)?.1))
+    contain(|| Ok(scatter_on(&group, &input, dim, &vec![1.0; devices.len()], 1, Mode::Standalone)?.1))
 }
 
 /// How an input was cut, which joining the outputs needs to know.
 pub(crate) struct Batch {
-    pub dim: usize,
     pub split: Split,
     /// Whether flattening a shard's leading dimensions keeps each row's values together.
     pub is_batch_major: bool,
+    /// The path of the first tensor that gradients could flow to.
+    pub first_tracked: Option<String>,
+    /// They let `gather` trace the shards that are variables back to the input.
+    _registrations: Vec<Registration>,
 }
 
 /// Gives each device rows in proportion to its share, in up to `micro_batches` shards.
@@ -87,9 +92,10 @@ pub(crate) fn scatter_on<I: Scatter>(
     mode: Mode,
 ) -> Result<(Batch, Vec<I::Shard>)> {
     let _phase = phase!(group, "scatter");
-    let (rows, is_batch_major) = measure(input, dim)?;
-    let batch = Batch { dim, split: Split::new(rows, shares, micro_batches), is_batch_major };
-    cutter::cut(group, input, &batch, mode).map(|shards| (batch, shards))
+    let Measure { rows, is_batch_major, first_tracked } = measure(input, dim)?;
+    let split = Split::new(rows, shares, micro_batches);
+    let (shards, registrations) = cutter::cut(group, input, dim, &split, mode)?;
+    Ok((Batch { split, is_batch_major, first_tracked, _registrations: registrations }, shards))
 }
 
 impl Scatter for Tensor {

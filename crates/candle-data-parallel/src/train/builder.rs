@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
 use candle_nn::{ParamsAdamW, VarMap};
+use runtime::warn;
 
 use super::context::{Setup, Trained};
 use super::status::Status;
 use super::strategy::{Choice, Copies};
 use super::{State, Trainer};
-use crate::error::{Result, check_rate, invalid};
+use crate::candle_internals::Serial;
+use crate::error::{Result, check_rate, contain, invalid};
 use crate::group::GroupGuard;
 use crate::optim::optimizer::Optimizer;
 use crate::optim::{AdamW, Sgd};
@@ -24,6 +26,9 @@ pub struct TrainerBuilder<M> {
     settings: Settings,
 }
 
+/// What a group's closure said for each name, or its panic. It may borrow, so it cannot be kept itself.
+type Answers<T> = Result<BTreeMap<String, T>>;
+
 #[derive(Default)]
 struct Settings {
     optimizer: Option<(Arc<dyn Optimizer>, f64)>,
@@ -31,9 +36,8 @@ struct Settings {
     takes_momentum: bool,
     momentum: Option<f64>,
     vars: Option<BTreeMap<String, Tensor>>,
-    /// What the group closures said for each name. They may borrow, so they cannot be kept.
-    no_decay: Option<BTreeMap<String, bool>>,
-    lr_scale: Option<BTreeMap<String, f64>>,
+    no_decay: Option<Answers<bool>>,
+    lr_scale: Option<Answers<f64>>,
     max_norm: Option<f64>,
     micro_batches: Option<usize>,
     compute_dtype: Option<DType>,
@@ -131,9 +135,9 @@ impl<M: Replicate> TrainerBuilder<M> {
         self
     }
 
-    fn for_each_name<T>(&self, question: impl Fn(&str) -> T) -> BTreeMap<String, T> {
+    fn for_each_name<T>(&self, question: impl Fn(&str) -> T) -> Answers<T> {
         let chosen = self.settings.chosen(&self.replicas.replication.parameters);
-        chosen.into_iter().map(|(_, name)| (name.clone(), question(&name))).collect()
+        contain(|| Ok(chosen.into_iter().map(|(_, name)| (name.clone(), question(&name))).collect()))
     }
 
     /// The models that steps run: the wrapper's own, wherever they will do.
@@ -166,6 +170,8 @@ impl<M: Replicate> TrainerBuilder<M> {
         let trained = settings.checked_variables(parameters)?;
         let mut trained_index = vec![None; parameters.list.len()];
         trained.iter().enumerate().for_each(|(index, trained)| trained_index[trained.parameter] = Some(index));
+        // A view of a variable follows the replica's own weights, if those differ from the model's.
+        let views = parameters.views().into_iter().map(|(view, _)| view).filter(|_| choice.copies == Copies::Required);
         let recipe = Recipe {
             dtype: settings
                 .compute_dtype
@@ -174,6 +180,7 @@ impl<M: Replicate> TrainerBuilder<M> {
                 .iter()
                 .map(|trained| trained.parameter)
                 .filter(|_| choice.copies != Copies::None)
+                .chain(views)
                 .collect(),
             ..Recipe::default()
         };
@@ -189,6 +196,7 @@ impl<M: Replicate> TrainerBuilder<M> {
                 max_norm: settings.max_norm,
                 micro_batches: settings.micro_batches.unwrap_or(1),
                 compute_dtype: recipe.dtype,
+                built: Serial::now()?,
                 trained,
                 trained_index,
                 optimizer,
@@ -252,14 +260,6 @@ impl Settings {
     }
 
     fn checked_variables(&self, parameters: &Parameters) -> Result<Vec<Trained>> {
-        fn answer<T: Copy>(answers: &Option<BTreeMap<String, T>>, name: &str, otherwise: T) -> Result<T> {
-            match answers.as_ref().map(|answers| answers.get(name)) {
-                Some(None) => invalid!(
-                    "`vars` renamed a variable to `{name}` after its group was set: call `vars` before `no_decay` and `lr_scale`"
-                ),
-                answer => Ok(answer.flatten().copied().unwrap_or(otherwise)),
-            }
-        }
         if let Some((_, derived)) = parameters.with_role(Role::Derived).next() {
             invalid!(
                 "the model's `{}` is computed from variables, which the trainer does not support: keep the variable in the \
@@ -267,19 +267,53 @@ impl Settings {
                 derived.name
             );
         }
-        let trained = |(parameter, name): (usize, String)| {
-            let decays = !answer(&self.no_decay, &name, false)?;
-            let lr_scale = answer(&self.lr_scale, &name, 1.0)?;
-            check_rate(&format!("the `lr_scale` of `{name}`"), lr_scale)?;
-            Ok(Trained { parameter, name, decays, lr_scale })
-        };
-        match self.chosen(parameters) {
-            chosen if !chosen.is_empty() => chosen.into_iter().map(trained).collect(),
-            _ if self.vars.is_some() => {
-                invalid!("no variable of `vars` is in the model: pass the `VarMap` that it was built from")
-            }
-            _ => invalid!("the model has no variable to train: build it from a `VarMap`, or from `Var`s"),
+        let chosen = self.chosen(parameters);
+        if chosen.is_empty() && self.vars.is_some() {
+            invalid!("no variable of `vars` is in the model: pass the `VarMap` that it was built from");
+        } else if chosen.is_empty() {
+            invalid!("the model has no variable to train: build it from a `VarMap`, or from `Var`s");
         }
+        let names: Vec<&str> = chosen.iter().map(|(_, name)| name.as_str()).collect();
+        let groups = self.group("no_decay", &self.no_decay, &names, false)?.into_iter().zip(self.group(
+            "lr_scale",
+            &self.lr_scale,
+            &names,
+            1.0,
+        )?);
+        let trained = |((parameter, name), (is_exempt, lr_scale)): ((usize, String), (bool, f64))| {
+            check_rate(&format!("the `lr_scale` of `{name}`"), lr_scale)?;
+            Ok(Trained { parameter, name, decays: !is_exempt, lr_scale })
+        };
+        chosen.into_iter().zip(groups).map(trained).collect()
+    }
+
+    /// The value of the group setting `setting` for each of `names`. Without the setting, all get `usual`.
+    fn group<T: Copy + PartialEq>(
+        &self,
+        setting: &str,
+        answers: &Option<Answers<T>>,
+        names: &[&str],
+        usual: T,
+    ) -> Result<Vec<T>> {
+        let answers = match answers {
+            None => return Ok(vec![usual; names.len()]),
+            Some(Err(error)) => invalid!("the closure of `{setting}` {error}"),
+            Some(Ok(answers)) => answers,
+        };
+        if let Some(name) = names.iter().find(|name| !answers.contains_key(**name)) {
+            invalid!(
+                "`vars` renamed a variable to `{name}` after its group was set: call `vars` before `no_decay` and `lr_scale`"
+            );
+        }
+        let values: Vec<T> = names.iter().map(|name| answers[*name]).collect();
+        if values.iter().all(|value| *value == usual) {
+            let hint = if self.vars.is_some() { "" } else { "; to use the names of a `VarMap`, call `vars` first" };
+            warn(&format!(
+                "`{setting}` matches no variable. Their names are like {:?}{hint}",
+                &names[..names.len().min(6)]
+            ));
+        }
+        Ok(values)
     }
 
     /// Every variable and buffer under its names in `vars`, or else under the model's own.

@@ -158,9 +158,7 @@ impl State {
 
     /// Reads and checks the whole file, and fits it to this trainer's number of islands.
     fn read(&self, path: &Path) -> Result<Saved> {
-        let most_tensors =
-            self.named.len() + self.setup.trained.len() * if self.islands() > 0 { 3 * MAX_DEVICES } else { 2 };
-        let reader = Reader::open(path, (4 << 20) + 512 * most_tensors as u64)?;
+        let reader = Reader::open(path)?;
         let islands = self.check(&reader)?;
         let round = match islands {
             0 => Round { steps: 0, has_worked: Vec::new() },

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
 
+use crate::candle_internals::Serial;
 use crate::optim::optimizer::Optimizer;
 use crate::replicate::{Replication, Weights};
 
@@ -29,6 +30,8 @@ pub(super) struct Setup {
     pub micro_batches: usize,
     /// The type of the replicas' weights, if it is not the model's.
     pub compute_dtype: Option<DType>,
+    /// Every tensor that `build` made for these replicas is older than this.
+    pub built: Serial,
 }
 
 impl Setup {

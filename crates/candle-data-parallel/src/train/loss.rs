@@ -38,10 +38,13 @@ impl Loss for Sum {
     }
 }
 
-/// Turns the weights of shards' losses into the factors of their gradients. The total weight is
-/// known only after the last micro-batch, so backward divides by an estimate, and the sum corrects it.
+/// Turns the weights of shards' losses into the factors of their gradients. The total weight is known only
+/// after the last micro-batch, so backward divides by an estimate, and the sum corrects it. The estimate is
+/// never below the total so far, because a factor above 1 could overflow a gradient in 16 bits.
 #[derive(Default)]
 pub(super) struct Normalizer {
+    /// The largest weight so far. The other two are multiples of it, so that no sum overflows.
+    unit: f64,
     estimate: f64,
     total: f64,
 }
@@ -52,16 +55,29 @@ impl Normalizer {
         weight.filter(|weight| weight.is_finite()).map_or(0.0, |weight| weight.max(0.0))
     }
 
-    /// The gradient of a loss of weight `own`, in one of `rounds` whose losses weigh `round_total` together.
-    pub fn seed(&mut self, own: Option<f64>, round_total: f64, rounds: usize) -> f64 {
-        self.total += round_total;
-        if self.estimate == 0.0 {
-            self.estimate = self.total * rounds as f64;
+    /// Takes in the weights of the losses of round `round`, of `rounds`. Gives what the gradients of the earlier
+    /// rounds must be multiplied by.
+    pub fn add_round(&mut self, weights: &[f64], round: usize, rounds: usize) -> f64 {
+        let unit = weights.iter().copied().fold(self.unit, f64::max);
+        if unit == 0.0 {
+            return 1.0;
         }
-        match Self::usable(own) {
-            _ if own.is_none() => 1.0,
+        let had_weight = self.unit > 0.0;
+        let old_estimate = self.estimate * (self.unit / unit);
+        self.total = self.total * (self.unit / unit) + weights.iter().map(|weight| weight / unit).sum::<f64>();
+        self.unit = unit;
+        // The margin keeps equal rounds from starting a new estimate through rounding alone.
+        let has_outgrown = self.total > old_estimate * (1.0 + 1e-9);
+        self.estimate = if has_outgrown { self.total * rounds as f64 / (round + 1) as f64 } else { old_estimate };
+        if had_weight { old_estimate / self.estimate } else { 1.0 }
+    }
+
+    /// The gradient of a loss of this weight, or of a sum.
+    pub fn seed(&self, weight: Option<f64>) -> f64 {
+        match Self::usable(weight) {
+            _ if weight.is_none() => 1.0,
             0.0 => 0.0,
-            own => own / self.estimate,
+            weight => weight / self.unit / self.estimate,
         }
     }
 

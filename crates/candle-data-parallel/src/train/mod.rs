@@ -11,7 +11,6 @@ mod decision;
 mod loss;
 mod replica;
 mod shard;
-mod stale;
 mod status;
 mod step;
 mod strategy;
@@ -90,8 +89,8 @@ impl<M: Replicate> Trainer<M> {
     ) -> Result<(Tensor, O::Output)> {
         let _span = tracing::info_span!("step").entered();
         let instances = &self.instances;
-        self.state
-            .enter(|state, guard| state.step(guard, &input, |rank, shard| f(&instances[rank].model.read(), shard)))
+        let switch = self.state.setup.replication.parameters.hook_switch.clone();
+        switch.retrying(|| self.state.enter(|state, guard| state.step(guard, instances, &input, &f)))
     }
 
     /// Sets the learning rate of later steps. Under DiLoCo, this is the inner one.
@@ -191,7 +190,7 @@ impl State {
     /// Copies to the replicas and the master weights whatever something else has changed in the model.
     fn catch_up(&mut self, guard: &GroupGuard<'_>) -> Result<()> {
         let parameters = &self.setup.replication.parameters;
-        parameters.send(guard, &self.setup.weights, Freshness::Versioned)?;
+        parameters.send(guard, &self.setup.weights, self.setup.replication.held_or(Freshness::Versioned))?;
         let versions = parameters.versions();
         for piece in self.strategy.shards().iter().flat_map(|shard| &shard.pieces).filter(|piece| piece.is_master_copy)
         {

@@ -1,9 +1,10 @@
 //! One replica's side of a training step: forward and backward for each micro-batch.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::Tensor;
+use candle_core::{Tensor, TensorId};
 use runtime::kernel::arithmetic_dtype;
 use runtime::{Event, PendingCopy, Stream, flat};
 
@@ -12,16 +13,15 @@ use super::commit::Proposal;
 use super::context::StepContext;
 use super::loss::{Loss, Normalizer};
 use super::shard::Gradients;
-use super::stale::check_not_stale;
 use super::strategy::Reduction;
-use crate::autograd::{Pass, Sink, captured_variable};
+use crate::autograd::{Pass, Reach, Sink};
 use crate::candle_internals::Serial;
 use crate::collective::Schedule;
 use crate::error::{Result, invalid};
 use crate::gather::{Gather, detach};
 use crate::group::{BatchScope, Communicator, phase};
 use crate::parallel_apply::{Applied, apply};
-use crate::replicate::Buffers;
+use crate::replicate::{Buffers, Instance, Replicate, Role};
 
 /// What one micro-batch gave.
 pub(super) struct MicroBatch<O> {
@@ -41,17 +41,26 @@ pub(super) struct Finished<O> {
     pub proposal: Option<Proposal>,
 }
 
-/// A micro-batch's graph: its loss, and the nodes at which it met the other replicas.
-type Graph = (Tensor, Vec<Tensor>);
+/// A micro-batch's graph.
+struct Graph {
+    loss: Tensor,
+    /// The nodes at which it met the other replicas.
+    meetings: Vec<Tensor>,
+    /// The variables that the closure made.
+    local: HashSet<TensorId>,
+}
 
 /// Adds up the gradients of a replica's micro-batches, and passes them on during the last.
 struct Accumulator {
     sums: Gradients,
     reduction: Option<Box<dyn Reduction>>,
+    /// The trained variables that have had a gradient.
+    used: Vec<usize>,
 }
 
 impl Sink for Accumulator {
     fn put(&mut self, trained: usize, gradient: Option<&Tensor>) -> Result<()> {
+        self.used.extend(gradient.map(|_| trained));
         let total = match (self.sums[trained].take(), gradient.map(flat).transpose()?) {
             (Some(earlier), Some(gradient)) => {
                 let wide = arithmetic_dtype(gradient.dtype());
@@ -68,6 +77,13 @@ impl Sink for Accumulator {
 }
 
 impl Accumulator {
+    fn scale(&mut self, factor: f64) -> Result<()> {
+        for sum in self.sums.iter_mut().flatten().filter(|_| factor != 1.0) {
+            *sum = (sum.to_dtype(arithmetic_dtype(sum.dtype()))? * factor)?;
+        }
+        Ok(())
+    }
+
     /// The schedule of the last micro-batch, followed by the variables that only earlier ones used.
     fn schedule(&self, last: &Schedule) -> Schedule {
         let mut is_left: Vec<bool> = self.sums.iter().map(Option::is_some).collect();
@@ -88,56 +104,61 @@ impl Accumulator {
 impl State {
     /// `shards` are this rank's micro-batches, each with its rows. A rank with fewer than the others, or
     /// none, still goes through every round, because the rounds end in collectives.
-    pub(super) fn run_replica<S, L: Loss, O: Gather>(
+    pub(super) fn run_replica<M: Replicate, S, L: Loss, O: Gather>(
         &self,
         step: &Arc<StepContext>,
         communicator: &Communicator,
+        instance: &Instance<M>,
         shards: Vec<(Range<usize>, S)>,
-        f: impl Fn(S) -> candle_core::Result<(L, O)>,
+        f: impl Fn(&M, S) -> candle_core::Result<(L, O)>,
     ) -> Result<Finished<O>> {
         let group = &self.setup.replication.group;
         let rank = communicator.rank;
         let weights = &self.setup.weights[rank];
         let among_active = communicator.among(step.active.clone());
+        self.strategy.prepare(rank)?;
         let initial_buffers = (shards.len() > 1).then(|| Buffers::read(weights, 0)).transpose()?;
         let mut shards = shards.into_iter();
         let mut normalizer = Normalizer::default();
-        let mut accumulator = Accumulator { sums: vec![None; self.setup.trained.len()], reduction: None };
+        let mut accumulator =
+            Accumulator { sums: vec![None; self.setup.trained.len()], reduction: None, used: Vec::new() };
         let mut finished = Finished { micro_batches: Vec::new(), losses: Vec::new(), used: Vec::new(), proposal: None };
         for round in 0..step.rounds {
             let mut graph = None;
             if let Some((rows, shard)) = shards.next() {
                 let _phase = phase!(group, "forward", rank);
                 initial_buffers.iter().filter(|_| round > 0).try_for_each(|buffers| buffers.restore(weights))?;
-                let (micro_batch, own_graph) = self.forward(&among_active, rows, || f(shard))?;
+                let (micro_batch, own_graph) = self.forward(&among_active, instance, rows, |model| f(model, shard))?;
                 finished.micro_batches.push(micro_batch);
                 graph = Some(own_graph);
             }
             let own = finished.micro_batches.get(round);
-            let total_weight = self.exchange_losses(communicator, round, own, &mut finished.losses)?;
-            let seed = normalizer.seed(own.map_or(Some(0.0), |own| own.weight), total_weight, step.rounds);
+            let loss_weights = self.exchange_losses(communicator, round, own, &mut finished.losses)?;
+            accumulator.scale(normalizer.add_round(&loss_weights, round, step.rounds))?;
+            let seed = own.map_or(0.0, |own| normalizer.seed(own.weight));
 
             let _phase = phase!(group, "backward", rank);
             let pass = self.plan_backward(&among_active, graph, seed)?;
-            finished.used.extend(&pass.schedule.items);
             if round + 1 == step.rounds {
                 let schedule = accumulator.schedule(&pass.schedule);
                 let reduction =
                     self.strategy.clone().reduce(step.clone(), communicator, &schedule, normalizer.correction());
                 accumulator.reduction = Some(reduction?);
             }
-            accumulator = pass.run(accumulator)?;
+            accumulator = pass.run(accumulator, Some(&weights.leaves.switch))?;
         }
         let _phase = phase!(group, "reduce", rank);
+        finished.used = std::mem::take(&mut accumulator.used);
         finished.proposal = accumulator.finish()?;
         Ok(finished)
     }
 
-    fn forward<L: Loss, O: Gather>(
+    fn forward<M: Replicate, L: Loss, O: Gather>(
         &self,
         communicator: &Communicator,
+        instance: &Instance<M>,
         rows: Range<usize>,
-        closure: impl FnOnce() -> candle_core::Result<(L, O)>,
+        closure: impl FnOnce(&M) -> candle_core::Result<(L, O)>,
     ) -> Result<(MicroBatch<O>, Graph)> {
         let weights = &self.setup.weights[communicator.rank];
         let scope = match (self.setup.micro_batches, self.strategy.round()) {
@@ -146,10 +167,17 @@ impl State {
             _ => BatchScope::MicroBatches,
         };
         let count = rows.len();
-        let start = Serial::now()?;
-        let Applied { output: (loss, mut output), meetings, buffers } =
-            apply(communicator, weights, rows, scope, closure)?;
-        let (loss, weight) = loss.into_parts(count);
+        let traced = || {
+            instance.run(|model| {
+                let started = Serial::now()?;
+                let (loss, output) = closure(&model.read())?;
+                let (loss, weight) = loss.into_parts(count);
+                let reach = Reach::of(std::slice::from_ref(&loss), &weights.device, Some((&weights.leaves, started)))?;
+                Ok((loss, weight, output, reach))
+            })
+        };
+        let Applied { output: (loss, weight, mut output, reach), meetings, buffers } =
+            apply(communicator, weights, rows, scope, traced)?;
         if loss.elem_count() != 1 || !loss.dtype().is_float() {
             invalid!(
                 "the loss is {:?} of {:?}: it must be one float, such as `mean_all()` gives",
@@ -157,14 +185,22 @@ impl State {
                 loss.dtype()
             );
         }
-        if self.setup.replication.parameters.is_rebuilt && !self.status.was_used.contains(&true) {
-            check_not_stale(&loss, start, weights)?;
+        if let Some(stale) = reach.stale {
+            let replication = &self.setup.replication;
+            // One that is newer than the trainer may be a state that is carried from step to step on purpose.
+            if replication.parameters.is_rebuilt && stale.made < self.setup.built {
+                invalid!("{}", stale.message);
+            }
+            replication.group.warn_once("a stale tensor", || stale.message);
         }
         detach(&mut output);
-        Ok((MicroBatch { loss: loss.detach().contiguous()?, weight, output, buffers }, (loss, meetings)))
+        Ok((
+            MicroBatch { loss: loss.detach().contiguous()?, weight, output, buffers },
+            Graph { loss, meetings, local: reach.local },
+        ))
     }
 
-    /// The total weight of the round's losses. The primary of several GPUs also starts to copy each loss now,
+    /// The weights of the round's losses. The primary of several GPUs also starts to copy each loss now,
     /// while the links are free: after backward they would queue behind the gradients, and hold up the commit.
     fn exchange_losses<O>(
         &self,
@@ -172,10 +208,10 @@ impl State {
         round: usize,
         own: Option<&MicroBatch<O>>,
         copies: &mut Vec<(usize, PendingCopy)>,
-    ) -> Result<f64> {
+    ) -> Result<Vec<f64>> {
         let weight = Normalizer::usable(own.and_then(|own| own.weight));
         if self.strategy.round().is_some() {
-            return Ok(weight);
+            return Ok(vec![weight]);
         }
         let Communicator { device, members, route, .. } = communicator;
         let travels = device.is_cuda() && members.len() > 1;
@@ -187,22 +223,43 @@ impl State {
                 copies.push((rank, PendingCopy::after(loss.clone(), ready, device, *route)?));
             }
         }
-        Ok(all.iter().map(|(weight, _)| weight).sum())
+        Ok(all.iter().map(|(weight, _)| *weight).collect())
     }
 
     /// `seed` is the gradient of the loss. At 0 the shard is left out, even if its loss is not finite.
     fn plan_backward(&self, communicator: &Communicator, graph: Option<Graph>, seed: f64) -> Result<Pass> {
-        let (loss, meetings) = graph.unzip();
-        let seeds = match loss {
-            Some(loss) if seed > 0.0 => vec![(loss.clone(), Some(loss.ones_like()?.affine(seed, 0.0)?))],
+        let Some(Graph { loss, meetings, local }) = graph else {
+            return Pass::new(communicator, Vec::new(), &[], |_| Ok(None));
+        };
+        let seeds = match self.strategy.round() {
+            _ if seed > 0.0 => vec![(loss.clone(), Some(loss.ones_like()?.affine(seed, 0.0)?))],
             // A device that trains on its own takes no step at all, where the others count zeros.
-            Some(loss) if self.strategy.round().is_none() => vec![(loss, None)],
-            _ => Vec::new(),
+            Some(_) => Vec::new(),
+            None => vec![(loss, None)],
         };
         let leaves = &self.setup.weights[communicator.rank].leaves;
-        Pass::new(communicator, seeds, &meetings.unwrap_or_default(), |variable| match leaves.get(&variable.id()) {
-            Some(parameter) => Ok(parameter.and_then(|parameter| self.setup.trained_index[parameter])),
-            None => Err(captured_variable(variable)),
+        Pass::new(communicator, seeds, &meetings, |variable| match leaves.get(variable.id()) {
+            Some(parameter) => Ok(parameter.and_then(|parameter| self.trained_index(parameter))),
+            None if local.contains(&variable.id()) => Ok(None),
+            None => invalid!(
+                "backward reached a variable of shape {:?} that is not the model's, so it would never learn; make it a field of \
+         the model, or detach it. In a step, even an input that is `Whole` gets no gradient",
+                variable.dims()
+            ),
         })
+    }
+
+    /// The place among the trained variables of a parameter that the loss depends on.
+    fn trained_index(&self, parameter: usize) -> Option<usize> {
+        let replication = &self.setup.replication;
+        let reached = &replication.parameters.list[parameter];
+        if reached.role == Role::Buffer {
+            replication.group.warn_once("a buffer in the loss", || format!(
+            "the loss depends on the buffer `{}`, and a trainer does not train buffers: detach it in forward, or remove \
+             its `buffer` mark so that it learns",
+            reached.name
+        ));
+        }
+        self.setup.trained_index[parameter]
     }
 }

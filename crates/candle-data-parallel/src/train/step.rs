@@ -10,19 +10,20 @@ use super::context::StepContext;
 use super::replica::{Finished, MicroBatch};
 use super::{Loss, State};
 use crate::error::{Result, check_rate};
-use crate::gather::{Gather, Gradients, Joiner};
+use crate::gather::{Gather, Joiner};
 use crate::group::{GroupGuard, phase};
 use crate::mode::Mode;
-use crate::replicate::{Buffers, Merge};
+use crate::replicate::{Buffers, Instance, Merge};
 use crate::scatter::{Batch, Scatter, scatter_on};
-use crate::{Sum, Weighted};
+use crate::{Replicate, Sum, Weighted};
 
 impl State {
-    pub(super) fn step<I: Scatter, L: Loss, O: Gather>(
+    pub(super) fn step<M: Replicate, I: Scatter, L: Loss, O: Gather>(
         &mut self,
         guard: &GroupGuard<'_>,
+        instances: &[Arc<Instance<M>>],
         input: &I,
-        f: impl Fn(usize, I::Shard) -> candle_core::Result<(L, O)> + Sync,
+        f: impl Fn(&M, I::Shard) -> candle_core::Result<(L, O)> + Sync,
     ) -> Result<(Tensor, O::Output)> {
         let setup = self.setup.clone();
         check_rate("the learning rate", self.learning_rate)?;
@@ -32,6 +33,12 @@ impl State {
         let shares = setup.replication.shares.lock().clone();
         let (batch, shards) =
             scatter_on(guard.group, input, setup.replication.dim, &shares, setup.micro_batches, Mode::Infer)?;
+        if let Some(path) = &batch.first_tracked {
+            guard.group.warn_once("a tracked input", || format!(
+        "`{path}` is a variable, or was computed from one, but a step gives its input no gradient, so that variable will \
+         not learn: make it a field of the model, or detach the input"
+    ));
+        }
         self.catch_up(guard)?;
 
         let mut jobs: Vec<_> = guard.group.ranks().map(|rank| (rank, Vec::new())).collect();
@@ -46,7 +53,7 @@ impl State {
             rounds: jobs.iter().map(|(_, shards)| shards.len()).max().unwrap_or(1),
         });
         let mut finished = guard.run(jobs, |communicator, shards| {
-            self.run_replica(&step, communicator, shards, |shard| f(communicator.rank, shard))
+            self.run_replica(&step, communicator, &instances[communicator.rank], shards, &f)
         })?;
 
         let proposals = finished.iter_mut().filter_map(|replica| replica.proposal.take()).collect();
@@ -79,10 +86,13 @@ impl State {
             micro_batch.loss = copy.wait()?;
         }
         let replication = &self.setup.replication;
-        let buffers =
-            Buffers::merge(&replication.parameters, micro_batches.iter().map(|one| &one.buffers), guard.route)?;
+        let buffers = Buffers::merge(
+            &replication.parameters,
+            &micro_batches.iter().map(|one| &one.buffers).collect::<Vec<_>>(),
+            guard.route,
+        )?;
         let mut joiner =
-            Joiner::new(guard.group, guard.group.primary(), replication.dim, Some(batch), Gradients::None, Mode::Infer);
+            Joiner::new(guard.group, guard.group.primary(), replication.dim, Some(batch), None, Mode::Infer);
         let loss = match micro_batches.iter().map(|one| Some(Weighted(one.loss.clone(), one.weight?))).collect() {
             Some(means) => joiner.field::<Weighted>("0", means)?,
             None => joiner.field("0", micro_batches.iter().map(|one| Sum(one.loss.clone())).collect())?,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::Tensor;
 use parking_lot::Mutex;
 use runtime::kernel::arithmetic_dtype;
-use runtime::{Stream, copy_into, flat};
+use runtime::{Route, Stream, copy_into, flat};
 
 use super::{Choice, Copies, Reduction, Round, Strategy, after_backward};
 use crate::collective::{Buckets, ReduceToPrimary, Schedule, Totals, add_up};
@@ -53,6 +53,30 @@ struct LocalSteps {
     /// The outer momentum of each trained variable, on the primary, with its name in checkpoints.
     velocity: Vec<(String, Tensor)>,
     round: Mutex<Round>,
+    /// By rank.
+    views: Vec<Vec<View>>,
+}
+
+/// A replica's copy of a detached view of a trained variable. It must follow that device's own weights.
+struct View {
+    copy: Tensor,
+    variable: Tensor,
+    /// The element of the variable that each of the view's is.
+    elements: Tensor,
+}
+
+fn views_of(setup: &Setup, rank: usize) -> Result<Vec<View>> {
+    let parameters = &setup.replication.parameters;
+    let weights = &setup.weights[rank];
+    let view = |(view, variable): (usize, usize)| {
+        let elements = parameters.list[view].source.strided_index().map(|element| element as i64);
+        let elements = Tensor::from_iter(elements, &weights.device)?;
+        Ok(View { copy: weights.tensors[view].clone(), variable: flat(&weights.tensors[variable])?, elements })
+    };
+    let is_trained = |&(view, variable): &(usize, usize)| {
+        setup.trained_index[variable].is_some() && weights.tensors[view].elem_count() > 0
+    };
+    parameters.views().into_iter().filter(is_trained).map(view).collect()
 }
 
 impl LocalSteps {
@@ -72,8 +96,9 @@ impl LocalSteps {
             velocity.push((format!("trainer/outer_velocity/{}", trained.name), zeros));
         }
         let items: Vec<_> = velocity.iter().map(|(_, zeros)| (zeros.dtype(), zeros.elem_count())).collect();
+        let views = guard.run_all(|communicator| views_of(setup, communicator.rank))?;
         let round = Mutex::new(Round { steps: 0, has_worked: vec![false; shards.len()] });
-        Ok(Arc::new(Self { settings, shards, buckets: Arc::new(Buckets::new(&items, false)), velocity, round }))
+        Ok(Arc::new(Self { settings, shards, buckets: Arc::new(Buckets::new(&items, false)), velocity, round, views }))
     }
 
     /// Each rank's terms for the sum of the weights of the devices that have worked.
@@ -111,6 +136,13 @@ impl LocalSteps {
 impl Strategy for LocalSteps {
     fn shards(&self) -> &[Shard] {
         &self.shards
+    }
+
+    fn prepare(&self, rank: usize) -> Result<()> {
+        for View { copy, variable, elements } in &self.views[rank] {
+            copy_into(copy, &variable.index_select(elements, 0)?, Route::Direct)?;
+        }
+        Ok(())
     }
 
     fn reduce(

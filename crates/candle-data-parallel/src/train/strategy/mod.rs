@@ -22,6 +22,11 @@ pub(super) trait Strategy: Send + Sync {
     /// The optimizer's state, on ranks 0, 1 and so on. Each of these ranks takes part in every step.
     fn shards(&self) -> &[Shard];
 
+    /// Runs on each rank's thread before its first forward of a step.
+    fn prepare(&self, _rank: usize) -> Result<()> {
+        Ok(())
+    }
+
     /// Starts one rank's side of a step, just before its last backward. `schedule` lists the gradients that
     /// the rank will put, and their sum is to be multiplied by `scale`.
     fn reduce(

@@ -185,6 +185,12 @@ impl Reduction for Pipeline {
         let decided = stream.record()?;
         let order = self.reducer.plan.order.clone();
         order[self.proposed..].iter().try_for_each(|&bucket| self.propose(bucket, &stream))?;
+        // A variable whose gradient was announced, and never came, is left alone as on one device.
+        let given = self
+            .reducer
+            .communicator
+            .exchange(("the list of gradients", 0), Arc::<[bool]>::from(&*self.reducer.is_given))?;
+        self.changes.retain(|change| given.iter().any(|given| given[change.trained]));
         Ok(Some(Proposal { released: self.reducer.finish()?, changes: self.changes, decided }))
     }
 }
