@@ -21,10 +21,10 @@ struct Args {
     common: cli::Common,
     #[command(flatten)]
     source: Source,
-    #[arg(long, default_value_t = 12, value_parser = positive, value_name = "N")]
+    #[arg(long, default_value_t = 12, value_parser = cli::up_to::<1_000_000_000>, value_name = "N")]
     rounds: usize,
     /// Steps that each device takes alone in a round
-    #[arg(long, default_value_t = 50, value_parser = positive, value_name = "N")]
+    #[arg(long, default_value_t = 50, value_parser = cli::up_to::<1_000_000_000>, value_name = "N")]
     inner_steps: usize,
     #[arg(long, default_value_t = 0.7)]
     outer_lr: f64,
@@ -32,10 +32,10 @@ struct Args {
     outer_momentum: f64,
     #[arg(long, default_value_t = 0.005)]
     lr: f64,
-    #[arg(long, default_value_t = 64, value_parser = positive, value_name = "N")]
+    #[arg(long, default_value_t = 64, value_parser = cli::up_to::<32_768>, value_name = "N")]
     hidden: usize,
     /// Sequences on each device in a step
-    #[arg(long, default_value_t = 4, value_parser = positive, value_name = "N")]
+    #[arg(long, default_value_t = 4, value_parser = cli::up_to::<1_048_576>, value_name = "N")]
     rows: usize,
     /// Words in a sequence
     #[arg(long, default_value_t = 24, value_parser = positive, value_name = "N")]

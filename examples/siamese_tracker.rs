@@ -26,12 +26,12 @@ struct Args {
     #[arg(long, default_value_t = 300, value_parser = positive, value_name = "N")]
     steps: usize,
     /// Pairs of images in a batch, over all devices
-    #[arg(long, default_value_t = 16, value_parser = positive, value_name = "N")]
+    #[arg(long, default_value_t = 16, value_parser = cli::up_to::<1_048_576>, value_name = "N")]
     batch: usize,
-    #[arg(long, default_value_t = 12, value_parser = positive, value_name = "N")]
+    #[arg(long, default_value_t = 12, value_parser = cli::up_to::<4_096>, value_name = "N")]
     channels: usize,
     /// New pairs to test on
-    #[arg(long, default_value_t = 500, value_parser = positive, value_name = "N")]
+    #[arg(long, default_value_t = 500, value_parser = cli::up_to::<1_048_576>, value_name = "N")]
     tests: usize,
 }
 

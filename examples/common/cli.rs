@@ -37,6 +37,11 @@ pub fn positive(text: &str) -> Result<usize, String> {
     text.parse().ok().filter(|&count| count > 0).ok_or_else(|| "it must be a whole number above 0".into())
 }
 
+/// Parses a size from 1 to `MOST`, which is far above real use and below where arithmetic on it overflows.
+pub fn up_to<const MOST: usize>(text: &str) -> Result<usize, String> {
+    positive(text).and_then(|size| if size <= MOST { Ok(size) } else { Err(format!("the limit is {MOST}")) })
+}
+
 /// Prints an error on one line, with its causes.
 pub fn report(outcome: Result<ExitCode>) -> ExitCode {
     outcome.unwrap_or_else(|error| {

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use chardetng::EncodingDetector;
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use unicode_normalization::UnicodeNormalization;
 
 pub fn read(path: &Path) -> Result<String> {
@@ -11,44 +12,51 @@ pub fn read(path: &Path) -> Result<String> {
     decode(&bytes).with_context(|| format!("cannot use {}", path.display()))
 }
 
-/// Text from UTF-8, UTF-16 or Windows-1252, with `\n` between lines and one spelling of each accent.
+/// Text from any usual encoding, with `\n` between lines and one spelling of each accent.
 pub fn decode(bytes: &[u8]) -> Result<String> {
-    if bytes.starts_with(b"\xff\xfe\0\0") || bytes.starts_with(b"\0\0\xfe\xff") {
-        bail!("it is UTF-32; save it as UTF-8");
+    let (text, encoding, is_damaged) = encoding_of(bytes).decode(bytes);
+    if is_damaged {
+        bail!("it looks like {} but is cut short or damaged; save it again as UTF-8", encoding.name());
     }
-    let (encoding, mark) = Encoding::for_bom(bytes).map_or_else(|| guess(bytes).map(|encoding| (encoding, 0)), Ok)?;
-    let Some(text) = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]) else {
-        bail!("it starts as {} but is cut short or damaged; save it again as UTF-8", encoding.name());
-    };
     // DOS ended files with Ctrl-Z.
     let text =
         text.trim_end_matches('\x1a').replace("\r\n", "\n").replace(['\r', '\u{85}', '\u{2028}', '\u{2029}'], "\n");
     if let Some(at) = text.find(|letter: char| letter.is_control() && !letter.is_whitespace()) {
         let line = text[..at].matches('\n').count() + 1;
         bail!(
-            "line {line} has a control character, so it is binary or in an unknown encoding; save it as plain UTF-8 text"
+            "line {line} has a control character, so it is binary, UTF-32 or in an unknown encoding; save it as plain UTF-8 text"
         );
+    }
+    if encoding.is_ascii_compatible() && encoding != UTF_8 {
+        refuse_a_mixture(bytes)?;
     }
     // Joined files have byte-order marks in the middle, and pasted text has invisible breaks.
     Ok(text.chars().filter(|letter| !matches!(letter, '\u{feff}' | '\u{200b}' | '\u{2060}' | '\u{ad}')).nfc().collect())
 }
 
-fn guess(bytes: &[u8]) -> Result<&'static Encoding> {
-    // Spaces, line ends and Latin letters have a zero byte in UTF-16, always on the same side.
-    let zeros = |side: usize| bytes.iter().skip(side).step_by(2).filter(|&&byte| byte == 0).count();
-    match (zeros(0), zeros(1)) {
-        (even, odd) if odd > bytes.len() / 40 + 10 * even => return Ok(UTF_16LE),
-        (even, odd) if even > bytes.len() / 40 + 10 * odd => return Ok(UTF_16BE),
-        _ => {}
+/// The encoding, unless a byte-order mark says otherwise.
+fn encoding_of(bytes: &[u8]) -> &'static Encoding {
+    // chardetng leaves out UTF-16, the only text with zero bytes. The right byte order gives the most ASCII.
+    if bytes.contains(&0) {
+        let ascii = |encoding: &'static Encoding| encoding.decode(bytes).0.chars().filter(char::is_ascii).count();
+        return if ascii(UTF_16BE) > ascii(UTF_16LE) { UTF_16BE } else { UTF_16LE };
     }
-    let Err(error) = std::str::from_utf8(bytes) else { return Ok(UTF_8) };
-    let (valid, invalid) = bytes.utf8_chunks().fold((0, 0), |(valid, invalid), chunk| {
-        (valid + chunk.valid().chars().filter(|letter| !letter.is_ascii()).count(), invalid + chunk.invalid().len())
-    });
-    // Windows-1252 text rarely holds a valid UTF-8 sequence by chance.
-    if valid * 50 > invalid && !bytes.contains(&0) {
-        let line = bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count() + 1;
-        bail!("it is partly UTF-8, but line {line} is not; save all of it in one encoding");
+    let mut detector = EncodingDetector::new();
+    detector.feed(bytes, true);
+    detector.guess(None, true)
+}
+
+/// Files that were joined can be in two encodings, and reading all in one would garble the rest in silence.
+fn refuse_a_mixture(bytes: &[u8]) -> Result<()> {
+    let lines = || bytes.split(|&byte| byte == b'\n');
+    let utf8_lines = lines().filter_map(|line| std::str::from_utf8(line).ok());
+    let utf8_letters = utf8_lines.flat_map(str::chars).filter(|letter| !letter.is_ascii()).count();
+    let other_bytes: usize = bytes.utf8_chunks().map(|chunk| chunk.invalid().len()).sum();
+    // A few short lines of any encoding are valid UTF-8 by chance.
+    match lines().position(|line| std::str::from_utf8(line).is_err()) {
+        Some(line) if utf8_letters * 50 > other_bytes => {
+            bail!("it is partly UTF-8, but line {} is not; save all of it in one encoding", line + 1)
+        }
+        _ => Ok(()),
     }
-    Ok(WINDOWS_1252)
 }

@@ -34,7 +34,7 @@ struct Args {
     #[arg(long, default_value_t = 600, value_parser = positive, value_name = "N")]
     rollouts: usize,
     /// Steps of each simulator in a rollout
-    #[arg(long, default_value_t = 32, value_parser = positive, value_name = "N")]
+    #[arg(long, default_value_t = 32, value_parser = cli::up_to::<1_048_576>, value_name = "N")]
     horizon: usize,
     /// Optimizer steps on each rollout
     #[arg(long, default_value_t = 8, value_parser = positive, value_name = "N")]

@@ -34,9 +34,9 @@ struct Args {
     #[arg(long, default_value_t = 3, value_parser = positive, value_name = "N")]
     epochs: usize,
     /// The width of the embedding and of each layer
-    #[arg(long, default_value_t = 96, value_parser = positive, value_name = "N")]
+    #[arg(long, default_value_t = 96, value_parser = cli::up_to::<32_768>, value_name = "N")]
     hidden: usize,
-    #[arg(long, default_value_t = 1, value_parser = positive, value_name = "N")]
+    #[arg(long, default_value_t = 1, value_parser = cli::up_to::<1_024>, value_name = "N")]
     layers: usize,
     /// Sequences in a batch, over all devices
     #[arg(long, default_value_t = 16, value_parser = positive, value_name = "N")]
@@ -149,7 +149,7 @@ fn run(args: &Args) -> Result<ExitCode> {
     let devices = args.common.devices()?;
     let corpus = args.source.load()?;
     ensure!(
-        corpus.train.len() >= 2 * args.batch,
+        corpus.train.len() / 2 >= args.batch,
         "{} words are too few for --batch {}: give a longer --data",
         corpus.train.len(),
         args.batch
