@@ -1,4 +1,4 @@
-//! Each derive's compile errors, which must point at the field.
+//! Compile errors, each of which must point at its own line.
 
 use candle_core::Tensor;
 use renamed::{Gather, Replicate, Scatter};
@@ -26,6 +26,10 @@ struct Report {
     fine: Tensor,
     #[gather(mean)]
     accuracy: f32, // error
+}
+
+fn sequential(vb: candle_nn::VarBuilder<'static>) {
+    let _ = renamed::Built::new(vb, |_| Ok(candle_nn::seq())); // error
 }
 
 fn main() {}

@@ -126,3 +126,34 @@ fn in_bf16_with_batch_or_running_statistics() -> Result<()> {
     assert_eq!((loss(false)?, loss(true)?), (5.0, 1.0));
     Ok(())
 }
+
+#[test]
+fn after_a_weight_that_only_some_shards_use() -> Result<()> {
+    let marks = [0f32, 0., 0., 0., 1., 1.];
+    let x = random(0, (6, 2));
+    fn loss(w: &Tensor, norm: &impl ModuleT, x: Tensor, marks: Vec<f32>) -> Candle<Sum> {
+        let shift = Tensor::new(marks.as_slice(), x.device())?.unsqueeze(1)?.broadcast_mul(w)?;
+        let h = if marks.contains(&1.0) { (&x + shift)? } else { x.clone() };
+        Ok(Sum((norm.forward_t(&h, true)? * x.sin()?)?.sum_all()?))
+    }
+    let w = var(&[1f32, 2.]);
+    let plain = candle_nn::batch_norm(2, 1e-5, builder(DType::F32).0)?;
+    let expected = values(loss(&w, &plain, x.clone(), marks.to_vec())?.0.backward()?.get(&w).unwrap());
+    let dp = DataParallel::new((w.as_tensor().clone(), sync_batch_norm(2, 1e-5, builder(DType::F32).0)?), team(3), 0)?;
+    let input = (&x, Items(marks.to_vec()));
+    let f = |(w, norm): &(Tensor, SyncBatchNorm), (x, marks)| loss(w, norm, x, marks);
+    close(&values(dp.call(&input, f)?.backward()?.get(&w).unwrap()), &expected, 1e-4);
+    dp.trainer().sgd(1.0).sharded().build()?.step(&input, f)?;
+    close(&values(&w), &[1.0 - expected[0], 2.0 - expected[1]], 1e-4);
+    Ok(())
+}
+
+#[test]
+fn on_a_thread_that_the_closure_starts() -> Result<()> {
+    let dp = DataParallel::from_builder(builder(DType::F32).0, team(2), 0, |vb| Ok(sync_batch_norm(1, 0.0, vb)?))?;
+    let on_a_thread = |norm: &Built<SyncBatchNorm>, x: Tensor| {
+        std::thread::scope(|scope| scope.spawn(|| norm.forward_t(&x, true)).join().unwrap())
+    };
+    assert_eq!(values(&dp.call(tensor(&[[1f32], [3.]]), on_a_thread)?), [-1., 1.]);
+    Ok(())
+}

@@ -223,3 +223,55 @@ fn a_kill_at_any_moment_leaves_a_whole_file() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn savers_that_share_a_path_never_tear_it() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("run");
+    let (mut loader, _) = start(devices::cpu(1), ADAMW);
+    loader.save(&path)?;
+    std::thread::scope(|scope| {
+        let save = || {
+            let (saver, _) = start(devices::cpu(1), ADAMW);
+            (0..150).try_for_each(|_| saver.save(&path))
+        };
+        let savers = [scope.spawn(save), scope.spawn(save), scope.spawn(save)];
+        while !savers.iter().all(|saver| saver.is_finished()) {
+            loader.load(&path)?;
+        }
+        savers.into_iter().try_for_each(|saver| saver.join().unwrap())
+    })?;
+    assert_eq!(std::fs::read_dir(&folder)?.count(), 1);
+    Ok(())
+}
+
+#[cfg(unix)]
+#[test]
+fn a_save_keeps_permissions_and_links() -> Result<()> {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+    let folder = tempfile::tempdir()?;
+    let [link, target, other] = ["latest", "run", "other"].map(|name| folder.path().join(name));
+    let (mut trainer, _) = start(team(1), ADAMW);
+    std::fs::write(&other, "unrelated")?;
+    symlink(&other, folder.path().join("run.partial"))?;
+    symlink("run", &link)?;
+    trainer.save(&link)?;
+    std::fs::set_permissions(&target, PermissionsExt::from_mode(0o600))?;
+    trainer.save(&link)?;
+    trainer.load(&target)?;
+    assert!(link.is_symlink() && std::fs::read(&other)? == b"unrelated");
+    assert_eq!(std::fs::metadata(&target)?.permissions().mode() & 0o777, 0o600);
+    fails(trainer.save(folder.path()), &["not a regular file"]);
+    Ok(())
+}
+
+#[test]
+fn whatever_saves_also_loads() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    let (mut trainer, _) = start(team(1), ADAMW);
+    let one = Tensor::new(1u8, &Device::Cpu)?;
+    trainer.save_with(&file, &(0..60_000).map(|index| (format!("an extra, number {index}"), one.clone())).collect())?;
+    fails(trainer.save_with(&file, &HashMap::from([("long".repeat(25_000_001), one)])), &["100 MB", "unchanged"]);
+    assert_eq!(trainer.load_with(&file)?.len(), 60_000);
+    Ok(())
+}

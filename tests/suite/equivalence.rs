@@ -86,6 +86,20 @@ fn half_and_integer_tensors_travel() -> Result<()> {
     Ok(())
 }
 
+/// candle has no GPU kernels for these types, not even to copy a strided view.
+#[test]
+fn narrow_integers_are_cut_and_joined_along_any_dimension() -> Result<()> {
+    for dtype in [DType::I16, DType::I32] {
+        let x = Tensor::arange(0f32, 30., &Device::Cpu)?.reshape((6, 5))?.to_dtype(dtype)?;
+        for x in [x.clone(), x.to_device(&primary())?] {
+            let (same, total) = bare(3, 1).call((&x, Whole(&x)), |_, (x, whole)| Ok((x, Sum(whole))))?;
+            assert_eq!((values(&same), values(&total)[29]), (values(&x), 87.0));
+            assert_eq!(values(&bare(2, 0).call(Merged(2, &x), |_, x| Ok(Merged(2, x)))?), values(&x));
+        }
+    }
+    Ok(())
+}
+
 #[test]
 fn half_precision_weights_get_gradients() -> Result<()> {
     for dtype in [DType::F16, DType::BF16] {

@@ -211,6 +211,15 @@ fn the_siamese_tracker_trains_alike_on_any_devices() -> Result<()> {
 }
 
 #[test]
+fn absurd_sizes_are_refused_by_name() {
+    for (name, flag) in
+        [("word_lm", "--batch"), ("word_lm", "--hidden"), ("diloco", "--rounds"), ("siamese_tracker", "--batch")]
+    {
+        fails(run(&mut example(name, 1, &format!("{flag} {}", usize::MAX))), &[flag]);
+    }
+}
+
+#[test]
 fn diloco_learns() -> Result<()> {
     let data = stories()?;
     let text = run(example("diloco", 2, "--rounds 8 --inner-steps 5 --hidden 12 --bptt 4 --rows 4 --lr 0.03 --data")

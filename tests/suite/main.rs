@@ -3,6 +3,7 @@
 #![allow(clippy::single_range_in_vec_init)]
 
 mod batch_norm;
+mod buffers;
 mod checkpoints;
 mod concurrency;
 mod diloco;
@@ -10,8 +11,12 @@ mod equivalence;
 mod examples;
 mod faults;
 mod gpus;
+mod gradients;
+mod limits;
 mod models;
+mod random_models;
 mod soak;
+mod staleness;
 mod steps;
 mod support;
 mod text;

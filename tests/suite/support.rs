@@ -15,6 +15,7 @@ pub use candle_data_parallel::*;
 pub use candle_nn::{AdamW, Optimizer, ParamsAdamW, VarBuilder, VarMap};
 pub use common::mlp::Mlp;
 pub use common::{seeded, simulator};
+use proptest::test_runner::{Config, RngSeed};
 
 pub type Candle<T> = candle_core::Result<T>;
 
@@ -164,24 +165,27 @@ pub fn with_backward(
     tensor: &Tensor,
     backward: impl Fn(&Tensor) -> Candle<Option<Tensor>> + Send + Sync + 'static,
 ) -> Candle<Tensor> {
-    struct Tap<F>(F);
-    impl<F: Fn(&Tensor) -> Candle<Option<Tensor>>> CustomOp1 for Tap<F> {
-        fn name(&self) -> &'static str {
-            "tap"
-        }
-        fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Candle<(CpuStorage, Shape)> {
-            Ok((storage.try_clone(layout)?, layout.shape().clone()))
-        }
-        fn cuda_fwd(&self, storage: &CudaStorage, layout: &Layout) -> Candle<(CudaStorage, Shape)> {
-            Ok((storage.try_clone(layout)?, layout.shape().clone()))
-        }
-        fn bwd(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Candle<Option<Tensor>> {
-            self.0(gradient)
-        }
-    }
     // The op copies its whole storage, which only a variable is sure to fill.
     let compact = if tensor.is_variable() { tensor.clone() } else { tensor.force_contiguous()? };
     compact.apply_op1(Tap(backward))
+}
+
+/// An op that copies a tensor which fills its storage, and whose backward is `.0`.
+pub struct Tap<F>(pub F);
+
+impl<F: Fn(&Tensor) -> Candle<Option<Tensor>>> CustomOp1 for Tap<F> {
+    fn name(&self) -> &'static str {
+        "tap"
+    }
+    fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Candle<(CpuStorage, Shape)> {
+        Ok((storage.try_clone(layout)?, layout.shape().clone()))
+    }
+    fn cuda_fwd(&self, storage: &CudaStorage, layout: &Layout) -> Candle<(CudaStorage, Shape)> {
+        Ok((storage.try_clone(layout)?, layout.shape().clone()))
+    }
+    fn bwd(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Candle<Option<Tensor>> {
+        self.0(gradient)
+    }
 }
 
 /// Lets threads through only when `count` are inside at once, and fails rather than hangs.
@@ -280,4 +284,9 @@ pub fn assert_trains_like_one_device(devices: Vec<Device>, transport: Transport)
     }
     close_named(&snapshot(&found), &snapshot(&expected), 1e-5);
     Ok(())
+}
+
+/// A few cases, which are the same in every run.
+pub fn quick() -> Config {
+    Config { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

@@ -30,6 +30,21 @@ fn every_usual_form_reads_the_same() {
 }
 
 #[test]
+fn legacy_encodings_are_recognised() {
+    for (encoding, text) in [
+        (encoding_rs::WINDOWS_1251, "мама мыла раму\nа потом мы пошли гулять в парк\n"),
+        (
+            encoding_rs::SHIFT_JIS,
+            "今日は とても 良い 天気 です\n明日も 晴れる でしょう\n私は 駅の 近くの 図書館で 新しい 本を 読みました。\n",
+        ),
+        (encoding_rs::GBK, "今天 天气 很 好\n我们 一起 去 公园 散步\n"),
+        (encoding_rs::WINDOWS_1250, "příliš žluťoučký kůň úpěl ďábelské ódy\n"),
+    ] {
+        assert_eq!(decode(&encoding.encode(text).0).unwrap(), text);
+    }
+}
+
+#[test]
 fn the_rest_is_refused_with_its_cause() {
     fails(decode(b"\xff\xfe\0\0a\0\0\0"), &["UTF-32"]);
     fails(decode(b"\xff\xfea\0b"), &["UTF-16LE", "cut short"]);

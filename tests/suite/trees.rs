@@ -4,13 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use candle_nn::rnn::{GRUState, LSTMState};
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
 
 use crate::support::*;
-
-fn quick() -> Config {
-    Config { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
-}
 
 fn rows_of(dp: &DataParallel<()>, rows: usize) -> Vec<(usize, usize)> {
     let sizes = |_: &(), items: Vec<()>| Ok(Items(vec![(index(), items.len())]));

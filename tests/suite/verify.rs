@@ -64,3 +64,26 @@ fn a_kept_state_is_an_input_and_items_alone_prove_nothing() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn rounding_in_bf16_is_no_fault() -> Result<()> {
+    let dp = DataParallel::new(Var::from_tensor(&random(1, 5))?, team(3), 0)?;
+    let in_bf16 =
+        |w: &Var, x: Tensor| x.to_dtype(DType::BF16)?.broadcast_mul(&w.to_dtype(DType::BF16)?)?.to_dtype(DType::F32);
+    let verdict = dp.verify(random(0, (11, 5)), in_bf16)?;
+    assert!(verdict.is_match(), "{verdict}");
+    let verdict =
+        dp.verify(random(0, (11, 5)), |w, x| in_bf16(w, x.broadcast_sub(&x.mean_all()?.affine(9.0, 0.0)?)?))?;
+    assert_eq!(verdict.cause(), Some(Cause::MixesRows));
+    Ok(())
+}
+
+#[test]
+fn shares_that_leave_every_row_on_one_device_hide_nothing() -> Result<()> {
+    for shares in [[1.0, 0.0], [0.0, 1.0], [100.0, 1.0]] {
+        let mut dp = bare(2, 0);
+        dp.set_shares(&shares)?;
+        assert_eq!(dp.verify(random(0, 4), |_, x| x.broadcast_sub(&x.mean_all()?))?.cause(), Some(Cause::MixesRows));
+    }
+    Ok(())
+}
