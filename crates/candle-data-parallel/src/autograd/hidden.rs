@@ -370,6 +370,9 @@ impl HiddenGraph {
 
     /// The gradient of an input, from those of its parts.
     fn assemble(&self, guard: &GroupGuard<'_>, join: Option<&Join>, parts: Vec<InputGradient>) -> Result<Tensor> {
+        // The input may live on another GPU, which is then current, and the primary's parts must not be freed there.
+        let values = parts.iter().map(|part| part.piece.root.clone()).collect();
+        let _last_references = DeepDrop { values, primary: self.meetings.primary.clone(), is_deep: false };
         let input = parts[0].input.clone();
         let source = &input.source;
         let values = input.assemble(parts.iter().map(|part| (part.start, &part.piece.root)), guard.route)?;
