@@ -7,6 +7,7 @@
 mod cuda;
 mod device;
 mod error;
+mod file;
 pub mod kernel;
 mod memory;
 mod nccl;
@@ -18,6 +19,7 @@ pub use crate::device::{
     synchronize,
 };
 pub use crate::error::{Error, Result, warn};
+pub use crate::file::replace_file;
 pub use crate::memory::{
     Route, contiguous, copy_into, empty, flat, lacks_kernels, storage, to_dtype, transfer, variable,
 };

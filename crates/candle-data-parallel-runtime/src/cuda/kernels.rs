@@ -1,12 +1,10 @@
 //! Launches the kernels of `kernels.cu`, which `crate::kernel` documents.
 
-use std::any::TypeId;
-
 use candle_core::{DType, Tensor};
 use cudarc::driver::CudaFunction;
 
 use super::Stream;
-use super::launch::{Variant, blocks_for};
+use super::launch::{Source, Variant, blocks_for};
 use crate::kernel::arithmetic_dtype;
 use crate::{MAX_DEVICES, Result};
 
@@ -14,7 +12,7 @@ impl Stream {
     fn kernel(&self, name: &'static str, read: DType, written: DType) -> Result<CudaFunction> {
         let arithmetic = arithmetic_dtype(if read == DType::F64 { read } else { written });
         let tensors = vec![(Some(read), 0), (Some(written), 0)];
-        self.function(Variant { source: TypeId::of::<Self>(), arithmetic, tensors }, name, || {
+        self.function(Variant { source: Source::BuiltIn, arithmetic, tensors }, name, || {
             let types = format!("#define X {}\n#define Y {}\n", read.as_str(), written.as_str());
             format!("{types}#define MOST_TERMS {MAX_DEVICES}\n{}", include_str!("kernels.cu"))
         })

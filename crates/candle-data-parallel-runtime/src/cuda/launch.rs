@@ -11,14 +11,23 @@ use cudarc::nvrtc::{CompileOptions, Ptx, compile_ptx_with_opts};
 use parking_lot::Mutex;
 
 use super::Stream;
-use crate::kernel::{MOST_BLOCKS, THREADS};
+use crate::kernel::{Argument, Kernel, MOST_BLOCKS, THREADS, arithmetic_dtype};
 use crate::{Error, Result, invalid};
+
+/// What a kernel's text comes from.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum Source {
+    BuiltIn,
+    /// The arithmetic of this Rust type.
+    Traced(TypeId),
+    /// The [`Kernel`] at this address.
+    Written(usize),
+}
 
 /// Everything that a kernel's source depends on.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Variant {
-    /// The Rust type that stands for the source.
-    pub source: TypeId,
+    pub source: Source,
     pub arithmetic: DType,
     /// The types of the tensors that the kernel is given, with a length where the source has one.
     pub tensors: Vec<(Option<DType>, usize)>,
@@ -75,6 +84,34 @@ impl Stream {
         let ptx = compile(&key.0, source)?;
         let function = self.gpu.call("loading a kernel", || self.gpu.context.load_module(ptx)?.load_function(name))?;
         Ok(functions.entry(key).or_insert(function).clone())
+    }
+
+    /// # Safety
+    /// As for [`Kernel::launch`].
+    pub unsafe fn launch_source(
+        &self,
+        kernel: &'static Kernel,
+        name: &'static str,
+        dtype: DType,
+        blocks: usize,
+        arguments: &[Argument<'_>],
+    ) -> Result<()> {
+        if blocks == 0 {
+            return Ok(());
+        }
+        let word = |argument: &Argument<'_>| match *argument {
+            Argument::Values(tensor) | Argument::Optional(Some(tensor)) => self.address(tensor, tensor.dtype(), 0),
+            Argument::Optional(None) => Ok(0),
+            Argument::Count(count) => Ok(count as u64),
+            Argument::Float(value) => Ok(value.to_bits()),
+        };
+        let words = arguments.iter().map(word).collect::<Result<Vec<_>>>()?;
+        let source = Source::Written(std::ptr::from_ref(kernel).addr());
+        let variant = Variant { source, arithmetic: arithmetic_dtype(dtype), tensors: vec![(Some(dtype), 0)] };
+        let function =
+            self.function(variant, name, || format!("typedef {} T;\n{}", dtype.as_str(), kernel.source.concat()))?;
+        // SAFETY: the caller vouches for the arguments, each of which is one word.
+        unsafe { self.launch(&function, blocks, &words.iter().map(std::slice::from_ref).collect::<Vec<_>>()) }
     }
 
     /// Launches a kernel whose every parameter is one or more 64-bit words.

@@ -7,7 +7,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use candle_core::{DType, Tensor};
 
 use super::Stream;
-use super::launch::{Variant, blocks_for};
+use super::launch::{Source, Variant, blocks_for};
 use crate::kernel::{Formula, Map, Operand, Real, Scalars, arithmetic_dtype};
 use crate::{Result, invalid};
 
@@ -135,7 +135,11 @@ impl Stream {
         len: usize,
         source: impl FnOnce() -> String,
     ) -> Result<()> {
-        let mut variant = Variant { source: TypeId::of::<F>(), arithmetic, tensors: vec![(None, scalars.host.len())] };
+        let mut variant = Variant {
+            source: Source::Traced(TypeId::of::<F>()),
+            arithmetic,
+            tensors: vec![(None, scalars.host.len())],
+        };
         let mut words: Vec<u64> = scalars.host.iter().map(|value| value.to_bits()).collect();
         for tensor in scalars.device {
             variant.tensors.push((Some(tensor.dtype()), tensor.elem_count()));

@@ -31,9 +31,10 @@ macro_rules! element {
 element!(i64: I64, f32: F32, f64: F64);
 
 /// A contiguous tensor's elements, locked for reading.
-pub(crate) struct ReadGuard<'a>(StorageRef<'a>, &'a Layout);
+pub struct ReadGuard<'a>(StorageRef<'a>, &'a Layout);
 
 impl<'a> ReadGuard<'a> {
+    /// Locks `tensor`.
     pub fn of(tensor: &'a Tensor) -> Self {
         let (storage, layout) = tensor.storage_and_layout();
         Self(storage, layout)
@@ -46,13 +47,14 @@ impl<'a> ReadGuard<'a> {
         }
     }
 
-    fn values<T: WithDType>(&self) -> Result<&[T]> {
+    /// Fails unless the tensor is a contiguous one of `T`, on the CPU.
+    pub fn values<T: WithDType>(&self) -> Result<&[T]> {
         let (storage, range) = self.place()?;
         Ok(&storage.as_slice()?[range])
     }
 
     #[allow(unsafe_code)]
-    pub fn bytes(&self) -> Result<&[u8]> {
+    pub(crate) fn bytes(&self) -> Result<&[u8]> {
         fn bytes_of<T: WithDType>(values: &[T]) -> &[u8] {
             // SAFETY: candle's element types are plain numbers without padding.
             unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }

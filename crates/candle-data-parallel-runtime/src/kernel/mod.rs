@@ -4,16 +4,20 @@
 
 pub(crate) mod cpu;
 mod map;
+mod source;
 #[cfg(test)]
 mod tests;
 
 use candle_core::{DType, Tensor};
 
+pub use self::cpu::ReadGuard;
 pub use self::map::{Formula, Map, Operand, Real, Scalars};
+pub use self::source::{Argument, Kernel};
 use crate::stream::on_gpu;
 use crate::{MAX_DEVICES, Result, Stream, invalid};
 
-pub(crate) const THREADS: usize = 256;
+/// The size of every kernel's blocks.
+pub const THREADS: usize = 256;
 pub(crate) const MOST_BLOCKS: usize = 1024;
 
 /// The type in which kernels compute on `dtype`.

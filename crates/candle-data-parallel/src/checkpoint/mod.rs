@@ -1,7 +1,5 @@
 //! A checkpoint as a file: safetensors with a format version and a checksum, replaced atomically.
 
-mod replace;
-
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
@@ -43,7 +41,7 @@ pub(crate) fn write(
         [("format", FORMAT), ("version", &VERSION.to_string()), ("crc32", BLANK)]
             .map(|(key, value)| (key.into(), value.into())),
     );
-    replace::replace(path, |file| fill(file, tensors, fields))
+    runtime::replace_file(path, |file| fill(file, tensors, fields))
         .map_err(|error| refusal(path, format!("could not be written ({error}); any earlier file is unchanged")))
 }
 

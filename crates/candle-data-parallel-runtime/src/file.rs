@@ -12,7 +12,7 @@ const MOST_LINKS: usize = 40;
 
 /// Runs `fill` on an empty file beside `path`, and then renames that over it. The new file has the old one's
 /// permissions, and a symbolic link goes on pointing at it.
-pub(super) fn replace(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+pub fn replace_file(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
     let target = follow_links(path)?;
     let old = fs::metadata(&target).ok();
     if old.as_ref().is_some_and(|old| !old.is_file()) {

@@ -1,0 +1,85 @@
+//! All of candle-nn, under the same paths, with a right backward on the CPU and on CUDA GPUs.
+//!
+//! candle-nn's fused norms, softmax and rope, its CPU attention and its KV caches cut the graph in silence, and
+//! some of its layers have a wrong gradient. Those are replaced here, and the rest is re-exported. A replaced
+//! type dereferences to the original where it wraps one. The fused operations have first derivatives only.
+
+pub mod attention;
+pub mod batch_norm;
+pub mod conv;
+mod cross_entropy;
+mod dropout;
+mod graph;
+pub mod group_norm;
+mod kernel;
+pub mod kv_cache;
+pub mod layer_norm;
+pub mod linear;
+pub mod loss;
+pub mod moe;
+mod norm;
+pub mod ops;
+mod pooling;
+mod pretrained;
+#[doc(hidden)]
+pub mod replay;
+pub mod rnn;
+mod rope;
+mod softmax;
+
+pub use candle_nn::*;
+
+pub use crate::batch_norm::{BatchNorm, batch_norm};
+pub use crate::conv::{
+    Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, conv_transpose1d, conv_transpose1d_no_bias, conv_transpose2d,
+    conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias,
+};
+#[doc(hidden)]
+pub use crate::graph::{MapTensors, TensorMap};
+pub use crate::group_norm::{GroupNorm, group_norm};
+pub use crate::layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
+pub use crate::linear::{Linear, linear, linear_b, linear_no_bias};
+pub use crate::ops::Dropout;
+pub use crate::pretrained::Pretrained;
+pub use crate::rnn::{GRU, LSTM, gru, lstm};
+
+/// Rotary position embeddings.
+pub mod rotary_emb {
+    pub use candle_nn::rotary_emb::*;
+
+    pub use crate::rope::{rope, rope_i, rope_thd};
+}
+
+/// The older path of [`attention::varlen`].
+pub mod varlen_attention {
+    pub use crate::attention::varlen::*;
+}
+
+/// The older path of [`attention::flash_attn`].
+pub mod cpu_flash_attention {
+    pub use crate::attention::run_flash_attn_cpu;
+}
+
+/// Declares a layer that wraps candle-nn's of the same name, and has its getters through `Deref`.
+macro_rules! wrapper {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug)]
+        pub struct $name(candle_nn::$name);
+
+        impl std::ops::Deref for $name {
+            type Target = candle_nn::$name;
+
+            fn deref(&self) -> &Self::Target {
+                &self.0
+            }
+        }
+
+        impl From<candle_nn::$name> for $name {
+            fn from(layer: candle_nn::$name) -> Self {
+                Self(layer)
+            }
+        }
+    };
+}
+use wrapper;

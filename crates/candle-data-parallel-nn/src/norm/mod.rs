@@ -1,0 +1,60 @@
+//! Layer norm and RMS norm over the last dimension: `y = (x - mean) / sqrt(variance + eps) * weight + bias`.
+
+mod cpu;
+mod cuda;
+
+use candle_core::{D, Result, Tensor, bail};
+
+use crate::graph::{attach, if_tracked, refuse_tracked};
+use crate::kernel::{check_device, check_float, dispatch};
+use crate::linear::column_sums;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Norm {
+    pub eps: f64,
+    /// False for RMS norm, whose mean counts as 0.
+    pub remove_mean: bool,
+}
+
+impl Norm {
+    pub fn apply(self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        let name = if self.remove_mean { "layer_norm" } else { "rms_norm" };
+        check_float(name, x)?;
+        check_device(name, x, bias.into_iter().chain([weight]))?;
+        let width = x.dim(D::Minus1)?;
+        let fitted = |tensor: &Tensor| match tensor.dims().last() {
+            Some(&last) if last == width && tensor.elem_count() == width => tensor.flatten_all()?.to_dtype(x.dtype()),
+            _ => bail!(
+                "shape mismatch in {name}: the input is {:?}, so its weights must be [{width}], not {:?}",
+                x.dims(),
+                tensor.dims()
+            ),
+        };
+        let weight = fitted(weight)?;
+        let bias = bias.map(fitted).transpose()?;
+        let y = dispatch!(x, forward(self, x, &weight, bias.as_ref()))?;
+        let has_bias = bias.is_some();
+        attach(name, y, [x, &weight, bias.as_ref().unwrap_or(&weight)], move |[x, weight, bias], _, gradient| {
+            let (of_x, of_weight) = dispatch!(x, backward(self, x, weight, gradient, weight.track_op()))?;
+            Ok([Some(of_x), of_weight, if has_bias { if_tracked(bias, || column_sums(gradient))? } else { None }])
+        })
+    }
+}
+
+/// Layer norm over the last dimension, with the scale `alpha` and the shift `beta`.
+pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {
+    if xs.device().is_metal() {
+        return refuse_tracked("layer_norm on Metal", [xs, alpha, beta])
+            .and_then(|()| candle_nn::ops::layer_norm(xs, alpha, beta, eps));
+    }
+    Norm { eps: eps.into(), remove_mean: true }.apply(xs, alpha, Some(beta))
+}
+
+/// RMS norm over the last dimension, with the scale `alpha`.
+pub fn rms_norm(xs: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
+    if xs.device().is_metal() {
+        return refuse_tracked("rms_norm on Metal", [xs, alpha])
+            .and_then(|()| candle_nn::ops::rms_norm(xs, alpha, eps));
+    }
+    Norm { eps: eps.into(), remove_mean: false }.apply(xs, alpha, None)
+}

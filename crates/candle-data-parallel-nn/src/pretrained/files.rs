@@ -1,0 +1,126 @@
+//! A model's safetensors files, from which tensors are read one at a time.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+
+use candle_core::{Device, Error, Result, Tensor, bail};
+use parking_lot::Mutex;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+const SINGLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+/// The limit of safetensors itself.
+const MOST_HEADER_BYTES: u64 = 100_000_000;
+
+/// An open file, so that saving over it does not disturb later reads.
+struct Shard {
+    path: PathBuf,
+    file: Mutex<File>,
+    data_start: u64,
+}
+
+pub(super) struct Files {
+    pub path: PathBuf,
+    shards: Vec<Shard>,
+    /// Each tensor with its shard.
+    tensors: BTreeMap<String, (usize, TensorInfo)>,
+}
+
+fn failure(path: &Path, reason: impl std::fmt::Display) -> Error {
+    Error::Msg(format!("{}: {reason}", path.display()))
+}
+
+/// The files that `path` means: itself, or those of a model's folder.
+fn paths(path: &Path) -> Result<Vec<PathBuf>> {
+    let index = path.join(INDEX);
+    if !path.is_dir() {
+        return Ok(vec![path.into()]);
+    } else if path.join(SINGLE).exists() {
+        return Ok(vec![path.join(SINGLE)]);
+    } else if !index.exists() {
+        return Err(failure(
+            path,
+            format!("has neither {SINGLE} nor {INDEX}: pass a safetensors file, or a folder with one of those"),
+        ));
+    }
+    let text = std::fs::read_to_string(&index).map_err(|error| failure(&index, error))?;
+    let json: serde_json::Value =
+        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| failure(&index, error))?;
+    let names = json["weight_map"]
+        .as_object()
+        .and_then(|map| map.values().map(|name| name.as_str()).collect::<Option<BTreeSet<_>>>());
+    let names = names.ok_or_else(|| failure(&index, "has no `weight_map` from tensors to files"))?;
+    Ok(names.into_iter().map(|name| path.join(name)).collect())
+}
+
+fn read_header(mut file: &File) -> std::io::Result<(Metadata, u64)> {
+    let refuse = |reason: String| {
+        std::io::Error::other(format!("is not a whole safetensors file ({reason}): download or save it again"))
+    };
+    let size = file.metadata()?.len();
+    let mut prefix = [0; 8];
+    file.read_exact(&mut prefix).map_err(|_| refuse(format!("it has {size} bytes")))?;
+    let header_len = u64::from_le_bytes(prefix);
+    if &prefix == b"version " {
+        return Err(std::io::Error::other("is only a Git LFS pointer: run `git lfs pull`"));
+    } else if header_len > MOST_HEADER_BYTES.min(size - 8) {
+        return Err(refuse(format!("it has {size} bytes, and claims a header of {header_len}")));
+    }
+    let mut header = vec![0; header_len as usize];
+    file.read_exact(&mut header)?;
+    let metadata: Metadata = serde_json::from_slice(&header).map_err(|error| refuse(error.to_string()))?;
+    let expected = (8 + header_len).saturating_add(metadata.data_len() as u64);
+    if size < expected {
+        return Err(refuse(format!("it has {size} bytes, and its header describes {expected}")));
+    }
+    Ok((metadata, 8 + header_len))
+}
+
+impl Files {
+    pub fn open(path: &Path) -> Result<Self> {
+        let mut files = Self { path: path.into(), shards: Vec::new(), tensors: BTreeMap::new() };
+        for path in paths(path)? {
+            let file = File::open(&path).map_err(|error| failure(&path, error))?;
+            let (metadata, data_start) = read_header(&file).map_err(|error| failure(&path, error))?;
+            files
+                .tensors
+                .extend(metadata.tensors().into_iter().map(|(name, info)| (name, (files.shards.len(), info.clone()))));
+            files.shards.push(Shard { path, file: Mutex::new(file), data_start });
+        }
+        Ok(files)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.tensors.keys()
+    }
+
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.get(name).map(|(_, info)| info.shape.as_slice())
+    }
+
+    /// A tensor as it is stored, on the CPU.
+    pub fn read(&self, name: &str) -> Result<Tensor> {
+        let Some((shard, info)) = self.tensors.get(name) else { bail!("{} has no `{name}`", self.path.display()) };
+        let Shard { path, file, data_start } = &self.shards[*shard];
+        let (start, end) = info.data_offsets;
+        let mut bytes = vec![0; end - start];
+        let mut file = file.lock();
+        let read = file.seek(SeekFrom::Start(data_start + start as u64)).and_then(|_| file.read_exact(&mut bytes));
+        read.map_err(|error| failure(path, error))?;
+        let view = safetensors::tensor::TensorView::new(info.dtype, info.shape.clone(), &bytes)?;
+        candle_core::safetensors::Load::load(&view, &Device::Cpu)
+    }
+}
+
+/// Replaces the file at `path` with `bytes`, atomically.
+pub(super) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    runtime::replace_file(path, |mut file| file.write_all(bytes))
+        .map_err(|error| failure(path, format!("could not be written ({error})")))
+}
+
+/// Writes CPU tensors with the mark that transformers and PEFT look for.
+pub(super) fn write_tensors(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
+    write(path, &safetensors::serialize(tensors, Some([("format".into(), "pt".into())].into()))?)
+}
