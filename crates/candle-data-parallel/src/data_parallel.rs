@@ -14,7 +14,6 @@ use crate::group::{DeviceGroup, GroupGuard};
 use crate::mode::Mode;
 use crate::parallel_apply::parallel_apply_on;
 use crate::replicate::{Instance, LastingReplicas, Replication, Shareable};
-use crate::sampler::mix;
 use crate::scatter::scatter_on;
 use crate::{Built, Gather, Hold, Profile, Replicate, Scatter, Transport};
 
@@ -53,10 +52,11 @@ pub(crate) fn call<M: Replicate, I: Scatter, O: Gather>(
     f: impl Fn(Model<'_, M>, I::Shard) -> candle_core::Result<O> + Sync,
 ) -> Result<(O::Output, Record)> {
     let Replication { group, parameters, weights, leaves, .. } = &*replicas.replication;
+    let seed = replicas.replication.next_seed();
     let steps = |guard: &GroupGuard<'_>| {
         let (batch, shards) = scatter_on(group, input, dim, shares, 1, mode)?;
         let instances = replicas.replicate_on(guard, &batch.split, mode)?;
-        let outputs = parallel_apply_on(guard, weights, &batch.split, shards, |rank, shard| {
+        let outputs = parallel_apply_on(guard, weights, &batch.split, shards, seed, |rank, shard| {
             run_traced(&instances[rank], mode, |model| f(model, shard))
         })?;
         gather_on(group, outputs, group.primary(), dim, Some(Provenance { batch: &batch, parameters, leaves }), mode)
@@ -130,14 +130,12 @@ impl<M: Replicate> DataParallel<M> {
         self.group().enter(|_| Ok(runtime::synchronize(self.devices())?))
     }
 
-    /// Makes each GPU replica draw different, repeatable numbers. The CPU's cannot be seeded.
+    /// Makes [`nn::Dropout`](crate::nn::Dropout) and each GPU's generator draw repeatable numbers, which differ
+    /// between replicas. candle's generator for the CPU cannot be seeded.
     pub fn set_seed(&self, seed: u64) -> Result<()> {
         self.group().enter(|_| {
-            for (rank, device) in self.devices().iter().enumerate().filter(|(_, device)| !device.is_cpu()) {
-                let _context = runtime::bind(device);
-                device.set_seed(if rank == 0 { seed } else { mix(mix(seed) ^ rank as u64) })?;
-            }
-            Ok(())
+            self.replicas.replication.restart_seeds(seed);
+            self.replicas.replication.seed_gpus(seed)
         })
     }
 

@@ -27,7 +27,8 @@
 //! | wrap a model | [`DataParallel`], [`Replicate`](trait@Replicate), [`Built`], [`devices`] |
 //! | pass in and return more than one tensor | [`Scatter`](trait@Scatter), [`Gather`](trait@Gather) |
 //! | train at full speed, and save checkpoints | [`Trainer`], [`optim`] |
-//! | check that a closure may be split | [`DataParallel::verify`] |
+//! | use layers with a right backward, and fine-tune | [`nn`], [`nn::Pretrained`], [`Recompute`] |
+//! | check that a closure may be split, and its gradients | [`DataParallel::verify`], [`DataParallel::check_gradients`] |
 //! | run the four steps yourself | [`scatter()`], [`replicate()`], [`parallel_apply()`], [`gather()`] |
 //!
 //! The `cuda` feature enables GPUs; without it, replicas are CPU threads. The `nccl` feature hands
@@ -44,6 +45,7 @@ pub mod devices;
 pub mod diagnose;
 mod error;
 pub mod gather;
+mod gradient_check;
 mod group;
 mod mode;
 pub mod optim;
@@ -57,16 +59,20 @@ mod sync_batch_norm;
 mod train;
 mod transport;
 mod tree;
+mod unreached;
 mod verify;
 
 #[doc(hidden)]
 pub use candle_core::Tensor as __Tensor;
 pub use candle_data_parallel_derive::{Gather, Replicate, Scatter};
+pub use layers as nn;
 pub use runtime::Link;
 
+pub use crate::autograd::Recompute;
 pub use crate::data_parallel::DataParallel;
 pub use crate::error::{Error, Result};
 pub use crate::gather::{Concat, Each, Gather, Joiner, Keep, Mean, Sum, Weighted, gather};
+pub use crate::gradient_check::GradientCheck;
 pub use crate::group::{Profile, Replica, replica};
 pub use crate::parallel_apply::parallel_apply;
 pub use crate::replicate::{BufferMerge, Built, Hold, Replicas, Replicate, Replicator, replicate};

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::Tensor;
+use layers::replay::{self, State};
 
 use crate::error::{Result, invalid};
 use crate::group::{BatchScope, Communicator, GroupGuard, phase, run_as_replica};
@@ -48,9 +49,14 @@ pub fn parallel_apply<M: Sync, S: Send, O: Send>(
     let one_row_each = Split::new(shards.len(), &vec![1.0; shards.len()], 1);
     replicas.group.enter(|guard| {
         replicas.parameters.send(guard, &replicas.weights[..shards.len()], Freshness::Held)?;
-        let applied = parallel_apply_on(guard, &replicas.weights, &one_row_each, shards, |rank, shard| {
-            Ok(f(&models[rank], shard)?)
-        })?;
+        let applied = parallel_apply_on(
+            guard,
+            &replicas.weights,
+            &one_row_each,
+            shards,
+            replay::random_seed(),
+            |rank, shard| Ok(f(&models[rank], shard)?),
+        )?;
         Buffers::merge(&replicas.parameters, &applied.iter().map(|one| &one.buffers).collect::<Vec<_>>(), guard.route)?
             .apply()?;
         Ok(applied.into_iter().map(|one| one.output).collect())
@@ -72,6 +78,7 @@ pub(crate) fn parallel_apply_on<S: Send, O: Send>(
     weights: &[Arc<Weights>],
     split: &Split,
     shards: Vec<S>,
+    seed: u64,
     f: impl Fn(usize, S) -> Result<O> + Sync,
 ) -> Result<Vec<Applied<O>>> {
     let group = guard.group;
@@ -79,20 +86,23 @@ pub(crate) fn parallel_apply_on<S: Send, O: Send>(
     guard.run(jobs, |communicator, (rows, shard)| {
         let rank = communicator.rank;
         let _phase = phase!(group, "forward", rank);
-        apply(communicator, &weights[rank], rows, BatchScope::Shared, || f(rank, shard))
+        apply(communicator, &weights[rank], rows, BatchScope::Shared, seed, || f(rank, shard))
     })
 }
 
-/// Runs a user's closure on the calling replica, which has these `rows` of the batch.
+/// Runs a user's closure on the calling replica, which has these `rows` of the batch. `seed` is for dropout.
 pub(crate) fn apply<O>(
     communicator: &Communicator,
     weights: &Weights,
     rows: Range<usize>,
     scope: BatchScope,
+    seed: u64,
     closure: impl FnOnce() -> Result<O>,
 ) -> Result<Applied<O>> {
     let count = rows.len();
-    let buffers: Vec<_> = weights.buffers.iter().map(|(_, buffer)| buffer.id()).collect();
-    let (output, meetings) = run_as_replica(communicator, rows, scope, &buffers, closure)?;
+    let buffers: Vec<_> = weights.buffers.iter().map(|(_, buffer)| buffer.clone()).collect();
+    let state = State::of_piece(seed, rows.start);
+    let (output, meetings) =
+        run_as_replica(communicator, rows, scope, &buffers, || replay::with_state(state, closure))?;
     Ok(Applied { output, meetings, buffers: Buffers::read(weights, count)? })
 }

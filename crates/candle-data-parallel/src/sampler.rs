@@ -1,5 +1,7 @@
 //! Splits the indices of a data set.
 
+use layers::replay::mix;
+
 use crate::error::{Result, invalid};
 use crate::split::even_part;
 
@@ -88,13 +90,4 @@ impl Sampler {
         order.shrink_to_fit();
         Ok(order)
     }
-}
-
-/// One step of SplitMix64: a bijection that spreads each bit over all.
-pub(crate) fn mix(value: u64) -> u64 {
-    let mut value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    for (shift, factor) in [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb)] {
-        value = (value ^ (value >> shift)).wrapping_mul(factor);
-    }
-    value ^ (value >> 31)
 }

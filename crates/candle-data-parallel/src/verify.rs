@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use candle_core::{DType, Device, Tensor};
+use layers::replay::mix;
 use runtime::{Route, bind, transfer};
 
 use crate::candle_internals::backward_order;
@@ -13,9 +14,9 @@ use crate::gather::{Joined, Record};
 use crate::group::with_deep_stack;
 use crate::mode::Mode;
 use crate::replicate::{LastingReplicas, Parameters};
-use crate::sampler::mix;
 use crate::scatter::measure;
 use crate::split::Split;
+use crate::unreached::{CUT_GRAPH_ADVICE, first_names};
 use crate::{DataParallel, Gather, Replicate, Scatter, Transport};
 
 /// Other dimensions are tried up to this one.
@@ -53,6 +54,7 @@ pub enum Cause {
 pub struct Verdict {
     cause: Option<Cause>,
     differences: Vec<String>,
+    without_gradient: Vec<String>,
 }
 
 impl Verdict {
@@ -61,7 +63,12 @@ impl Verdict {
         self.cause.is_none()
     }
 
-    /// Why they are not.
+    /// The variables that got no gradient, even on one device. They do not count against a match.
+    pub fn without_gradient(&self) -> &[String] {
+        &self.without_gradient
+    }
+
+    /// Why the results differ.
     pub fn cause(&self) -> Option<Cause> {
         self.cause
     }
@@ -95,9 +102,17 @@ impl fmt::Display for Verdict {
             ),
         }?;
         self.differences.iter().take(MOST_LINES).try_for_each(|line| write!(f, "\n  {line}"))?;
-        match self.differences.len().saturating_sub(MOST_LINES) {
-            0 => Ok(()),
-            more => write!(f, "\n  and {more} more"),
+        if let more @ 1.. = self.differences.len().saturating_sub(MOST_LINES) {
+            write!(f, "\n  and {more} more")?;
+        }
+        match self.without_gradient.as_slice() {
+            [] => Ok(()),
+            names => write!(
+                f,
+                "\n{} of the model's variables got no gradient: {}. If that is not intended, note that {CUT_GRAPH_ADVICE}",
+                names.len(),
+                first_names(names)
+            ),
         }
     }
 }
@@ -202,6 +217,10 @@ fn probe(output: &Tensor) -> Result<Tensor> {
     Ok((output * transfer(&weights, output.device(), Route::Direct)?)?.sum_all()?.to_dtype(DType::F64)?)
 }
 
+fn gradient_of(variable: &str) -> String {
+    format!("the gradient of `{variable}`")
+}
+
 fn observe(parameters: &Parameters, record: Record, reference: Option<&Observed>) -> Result<Observed> {
     let values_of = |tensor: &Tensor| Values::of(tensor, record.has_half_precision);
     let ids = parameters.ids();
@@ -230,7 +249,7 @@ fn observe(parameters: &Parameters, record: Record, reference: Option<&Observed>
         let found = loss.backward()?;
         for variable in backward_order(&loss).into_iter().filter(|node| node.is_variable()) {
             let name = match ids.get(&variable.id()) {
-                Some(&parameter) => format!("the gradient of `{}`", parameters.list[parameter].name),
+                Some(&parameter) => gradient_of(&parameters.list[parameter].name),
                 None => format!("the gradient of the input's variable {:?} ({:?})", variable.dims(), variable.id()),
             };
             gradients.extend(found.get(variable).map(values_of).transpose()?.map(|values| (name, values)));
@@ -283,16 +302,18 @@ impl<M: Replicate> DataParallel<M> {
                 "`verify` has nothing to compare, since it cannot judge `Each` or `Items`: return a tensor, `Mean` or `Sum`"
             );
         }
+        let names = replicas.replication.parameters.learning().map(|(_, variable)| variable.name.clone());
+        let without_gradient = names.filter(|name| !reference.gradients.contains_key(&gradient_of(name))).collect();
         let between_runs = reference.differences(&run(Mode::Reference, dim, None)?);
         if !between_runs.is_empty() {
-            return Ok(Verdict { cause: Some(Cause::Randomness), differences: between_runs });
+            return Ok(Verdict { cause: Some(Cause::Randomness), differences: between_runs, without_gradient });
         }
         let parallel = run(Mode::Trial, dim, Some(&reference));
         let differences = parallel
             .as_ref()
             .map_or_else(|error: &Error| vec![error.to_string()], |parallel| reference.differences(parallel));
         if differences.is_empty() {
-            return Ok(Verdict { cause: None, differences });
+            return Ok(Verdict { cause: None, differences, without_gradient });
         }
         // A dimension of one row would put the whole batch on one replica, and match for that reason.
         let matches = |&other: &usize| {
@@ -309,6 +330,6 @@ impl<M: Replicate> DataParallel<M> {
             None if reference.is_reordered(&parallel?) => Cause::RowOrder,
             None => Cause::MixesRows,
         };
-        Ok(Verdict { cause: Some(cause), differences })
+        Ok(Verdict { cause: Some(cause), differences, without_gradient })
     }
 }

@@ -18,6 +18,7 @@ use crate::axis::Axis;
 use crate::collective::{Buckets, ReduceToPrimary, Total, Totals, add_up};
 use crate::error::{Result, invalid};
 use crate::group::{Communicator, DeviceGroup, GroupGuard, phase, with_deep_stack_if};
+use crate::unreached::Unreached;
 
 /// A larger graph could overflow the caller's stack, if the caller got to hold it.
 const MOST_NODES_TO_SHOW: usize = 5000;
@@ -28,6 +29,7 @@ pub(crate) struct ModelLeaves {
     pub buckets: Arc<Buckets>,
     /// Each rank's leaves, whose items index `sources`.
     pub by_rank: Vec<Arc<Leaves>>,
+    pub unreached: Unreached,
 }
 
 /// What a replica's tensor gets of an output's gradient.
@@ -169,6 +171,7 @@ impl HiddenGraph {
             arrivals.lock().push(arrival);
             return Ok(None);
         }
+        self.model.iter().for_each(|model| model.unreached.report());
         if self.walks_started.fetch_add(1, Ordering::Relaxed) == 1 {
             self.warn_of_second_derivatives();
         }

@@ -1,5 +1,7 @@
 //! Gradient hooks, and falling back to plain variables where a closure needs those.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -91,6 +93,9 @@ pub(crate) fn gradient_hook(
     let registration = origin.map(|origin| origin.register(id, None));
     let hook = node(&stub, like, move |_, gradient| {
         let _lives_with_the_hook = &registration;
+        if COLLECTED.with_borrow_mut(|all| all.as_mut().map(|all| all.insert(id, gradient.clone())).is_some()) {
+            return Ok(None);
+        }
         match deliver(id, gradient) {
             Some(outcome) => outcome?,
             None if replica().is_some() => switch.iter().try_for_each(|switch| switch.on_backward_in_closure())?,
@@ -101,6 +106,18 @@ pub(crate) fn gradient_hook(
         Ok(None)
     })?;
     Ok((hook, id))
+}
+
+thread_local! {
+    static COLLECTED: RefCell<Option<HashMap<TensorId, Tensor>>> = const { RefCell::new(None) };
+}
+
+/// Runs a backward within a backward, which must not panic. Its hooks get only a part of their gradients, so
+/// those are returned, by stub, and not handed to the running pass.
+pub(super) fn collecting<T>(backward: impl FnOnce() -> T) -> (T, HashMap<TensorId, Tensor>) {
+    let outer = COLLECTED.replace(Some(HashMap::new()));
+    let outcome = backward();
+    (outcome, COLLECTED.replace(outer).unwrap_or_default())
 }
 
 pub(super) fn is_stub(variable: &Tensor) -> bool {

@@ -83,6 +83,7 @@ fn trace(
         }
     }
     if let Some(model) = model {
+        model.unreached.remove(&items);
         model.buckets.sort_by_arrival(&mut items);
         sources.splice(..0, items.into_iter().map(|item| model.sources[item].clone()));
     } else if sources.is_empty() {

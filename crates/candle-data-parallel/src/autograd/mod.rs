@@ -12,6 +12,7 @@ mod node;
 mod origin;
 mod pass;
 mod reach;
+mod recompute;
 
 pub(crate) use all_sum::all_sum;
 pub(crate) use hidden::{ModelLeaves, Piece, Share};
@@ -21,3 +22,4 @@ pub(crate) use node::node;
 pub(crate) use origin::{Input, Origin, Registration};
 pub(crate) use pass::{Pass, Sink};
 pub(crate) use reach::{Leaves, Reach};
+pub use recompute::Recompute;

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use candle_core::{DType, Device, Tensor};
+use layers::replay::mix;
 use runtime::{Link, Route, Stream, bind, copy_into, empty, transfer};
 
 use super::median_time;
 use crate::collective::{self, Arrived, Buckets, Reducer, Schedule, Total, Wire, add_up};
 use crate::error::{Result, invalid};
 use crate::group::{Communicator, DeviceGroup};
-use crate::sampler::mix;
 use crate::{Transport, devices};
 
 /// Several pieces of a copy through the host, and a ragged last one.

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use candle_core::{Device, Module, Tensor, Var};
 use candle_nn::{AdamW, Linear, Optimizer, ParamsAdamW};
+use layers::replay::mix;
 
 use super::median_time;
 use crate::error::Result;
-use crate::sampler::mix;
 use crate::{DataParallel, Mean, devices};
 
 const TOLERANCE: f64 = 1e-4;

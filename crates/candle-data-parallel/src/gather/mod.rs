@@ -158,6 +158,8 @@ pub(crate) fn gather_on<O: Gather>(
     let has_half_precision = graphs.iter().any(|graph| graph.reach.has_half_precision);
     with_deep_stack_if(graphs.iter().any(ReplicaGraph::is_deep), || {
         let join = Join::new(group, device, provenance.map(|provenance| provenance.leaves), graphs, Origin::of)?;
+        // Without a join, no backward will come to say so.
+        provenance.filter(|_| join.is_none() && mode == Mode::Train).inspect(|model| model.leaves.unreached.report());
         let mut joiner = Joiner::new(group, device, dim, batch, join, mode);
         let output = O::join(outputs, &mut joiner)?;
         let merge = match provenance {

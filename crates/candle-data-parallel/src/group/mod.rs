@@ -27,7 +27,7 @@ use self::profile::Profiler;
 pub(crate) use self::profile::phase;
 use self::rendezvous::Rendezvous;
 pub(crate) use self::rendezvous::Topic;
-pub(crate) use self::replica::{BatchScope, run_as_replica, with_running_for};
+pub(crate) use self::replica::{BatchScope, Seat, run_as_replica, with_running_for};
 pub use self::replica::{Replica, replica};
 use self::stall::StallWatch;
 use self::workers::Workers;

@@ -7,6 +7,7 @@ use std::sync::{Arc, LazyLock};
 
 use candle_core::{Device, Tensor, TensorId};
 use parking_lot::Mutex;
+use runtime::{Route, copy_into};
 
 use super::Communicator;
 use crate::error::{Result, contain};
@@ -74,6 +75,7 @@ pub(crate) struct Running {
     replica: Replica,
     pub communicator: Communicator,
     pub scope: BatchScope,
+    buffers: Vec<Tensor>,
     /// How often this replica has met the others.
     pub met: usize,
     /// The results of those meetings that gradients flow through.
@@ -98,7 +100,7 @@ pub(crate) fn run_as_replica<T>(
     communicator: &Communicator,
     rows: Range<usize>,
     scope: BatchScope,
-    buffers: &[TensorId],
+    buffers: &[Tensor],
     closure: impl FnOnce() -> Result<T>,
 ) -> Result<(T, Vec<Tensor>)> {
     let replica = Replica {
@@ -111,14 +113,48 @@ pub(crate) fn run_as_replica<T>(
         replica,
         communicator: communicator.clone(),
         scope,
+        buffers: buffers.to_vec(),
         met: 0,
         meetings: Vec::new(),
     }));
-    BY_BUFFER.lock().extend(buffers.iter().map(|&buffer| (buffer, running.clone())));
+    BY_BUFFER.lock().extend(buffers.iter().map(|buffer| (buffer.id(), running.clone())));
     RUNNING.set(Some(running.clone()));
     let output = contain(closure);
     RUNNING.set(None);
-    buffers.iter().for_each(|buffer| drop(BY_BUFFER.lock().remove(buffer)));
+    buffers.iter().for_each(|buffer| drop(BY_BUFFER.lock().remove(&buffer.id())));
     let meetings = std::mem::take(&mut running.lock().meetings);
     Ok((output?, meetings))
+}
+
+/// The replica that a thread was running, if any, for running a part of its closure again in backward.
+pub(crate) struct Seat(Option<Arc<Mutex<Running>>>);
+
+impl Seat {
+    pub fn current() -> Self {
+        Self(RUNNING.with_borrow(Clone::clone))
+    }
+
+    pub fn meetings_so_far(&self) -> usize {
+        self.0.as_ref().map_or(0, |running| running.lock().met)
+    }
+
+    fn buffers(&self) -> Vec<Tensor> {
+        self.0.as_ref().map(|running| running.lock().buffers.clone()).unwrap_or_default()
+    }
+
+    pub fn buffer_values(&self) -> Result<Vec<Tensor>> {
+        self.buffers().iter().map(|buffer| Ok(buffer.detach().force_contiguous()?)).collect()
+    }
+
+    pub fn set_buffers(&self, values: &[Tensor]) -> Result<()> {
+        self.buffers().iter().zip(values).try_for_each(|(buffer, values)| Ok(copy_into(buffer, values, Route::Direct)?))
+    }
+
+    /// Runs `work`, which must not panic, as that replica.
+    pub fn resume<T>(&self, work: impl FnOnce() -> T) -> T {
+        let outer = RUNNING.replace(self.0.clone());
+        let outcome = work();
+        RUNNING.set(outer);
+        outcome
+    }
 }

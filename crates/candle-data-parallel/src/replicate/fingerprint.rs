@@ -4,12 +4,12 @@
 //! with it. Both happen on the primary, so the host never waits.
 
 use candle_core::{DType, Tensor};
+use layers::replay::mix;
 use parking_lot::Mutex;
 use runtime::{Route, Stream, copy_into, flat};
 
 use super::{Parameters, Role};
 use crate::error::Result;
-use crate::sampler::mix;
 
 /// It is empty until the first [`accept`](Self::accept).
 #[derive(Default)]

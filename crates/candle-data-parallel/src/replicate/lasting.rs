@@ -1,10 +1,11 @@
 //! The lasting replicas of one model, which the wrapper, its holds and its trainers share.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use candle_core::Device;
+use layers::replay::{mix, random_seed};
 use parking_lot::Mutex;
 use runtime::{copy_into, flat};
 
@@ -14,6 +15,7 @@ use crate::error::Result;
 use crate::group::{DeviceGroup, GroupGuard};
 use crate::mode::Mode;
 use crate::split::Split;
+use crate::unreached::Unreached;
 use crate::{Transport, devices};
 
 /// The part of [`LastingReplicas`] that does not depend on the model's type.
@@ -28,6 +30,8 @@ pub(crate) struct Replication {
     /// The trainers share it, so that one's steps are no outside change to another.
     pub fingerprint: Fingerprint,
     holds: AtomicUsize,
+    /// The counter that the seeds of dropout come from.
+    seeds: AtomicU64,
 }
 
 pub(crate) struct LastingReplicas<M> {
@@ -58,7 +62,24 @@ impl Replication {
         if self.holds.load(Ordering::SeqCst) > 0 { Freshness::Held } else { otherwise }
     }
 
-    fn mark_stale(&self) {
+    /// The seed of dropout for one call, or for one trainer.
+    pub fn next_seed(&self) -> u64 {
+        mix(self.seeds.fetch_add(1, Ordering::Relaxed))
+    }
+
+    pub fn restart_seeds(&self, seed: u64) {
+        self.seeds.store(mix(seed), Ordering::Relaxed);
+    }
+
+    pub fn seed_gpus(&self, seed: u64) -> Result<()> {
+        for (rank, device) in self.group.devices.iter().enumerate().filter(|(_, device)| !device.is_cpu()) {
+            let _context = runtime::bind(device);
+            device.set_seed(if rank == 0 { seed } else { mix(mix(seed) ^ rank as u64) })?;
+        }
+        Ok(())
+    }
+
+    pub fn mark_stale(&self) {
         self.weights.iter().for_each(|weights| weights.mark_stale(&self.parameters));
     }
 }
@@ -93,11 +114,13 @@ impl<M: Replicate> LastingReplicas<M> {
             let detached = Instance::all(&parameters, &weights, build(false)?);
             Ok((weights, tracked, detached))
         })?;
+        let unreached = Unreached::of(parameters.learning().map(|(index, variable)| (index, variable.name.clone())));
         let replication = Arc::new(Replication {
-            leaves: Arc::new(parameters.leaves(&weights)),
+            leaves: Arc::new(ModelLeaves { unreached, ..parameters.leaves(&weights) }),
             shares: Mutex::new(vec![1.0; group.devices.len()]),
             fingerprint: Fingerprint::default(),
             holds: AtomicUsize::new(0),
+            seeds: AtomicU64::new(random_seed()),
             group,
             parameters,
             dim,
@@ -132,10 +155,29 @@ impl<M: Replicate> LastingReplicas<M> {
         let templates: Vec<_> = self.tracked.iter().map(|own| (own.model.read(), own.weights.ids())).collect();
         let template = |rank: usize| (&*templates[rank].0, &templates[rank].1);
         let instances = Instance::all(parameters, &weights, build_models(guard, parameters, &weights, template, true)?);
+        Ok(self.keep_in_step(instances))
+    }
+
+    /// Instances on the memory of `originals`, in which the `untrained` parameters build no graph.
+    pub fn freeze(
+        &self,
+        guard: &GroupGuard<'_>,
+        originals: &[Arc<Instance<M>>],
+        untrained: &[usize],
+    ) -> Result<Vec<Arc<Instance<M>>>> {
+        let views: Vec<_> = originals.iter().map(|own| Arc::new(own.weights.with_detached(untrained))).collect();
+        let templates: Vec<_> = originals.iter().map(|own| (own.model.read(), own.weights.ids())).collect();
+        let template = |rank: usize| (&*templates[rank].0, &templates[rank].1);
+        let models = build_models(guard, &self.replication.parameters, &views, template, true)?;
+        let instances = originals.iter().zip(views).zip(models).map(|((own, view), model)| own.on_view(view, model));
+        Ok(self.keep_in_step(instances.collect()))
+    }
+
+    fn keep_in_step(&self, instances: Vec<Arc<Instance<M>>>) -> Vec<Arc<Instance<M>>> {
         let mut added = self.added.lock();
         added.retain(|instance| instance.strong_count() > 0);
         added.extend(instances.iter().map(Arc::downgrade));
-        Ok(instances)
+        instances
     }
 
     /// Runs `f` on the model and on every instance.

@@ -1,4 +1,4 @@
-//! The layers of candle-nn that show their tensors. Names follow candle's own builders.
+//! Our layers, and those of candle-nn that show their tensors. Names follow candle's own builders.
 
 use candle_core::Tensor;
 use candle_nn::{
@@ -10,6 +10,7 @@ use super::built::Playback;
 use super::{Replicate, Replicator};
 use crate::candle_internals::removes_mean;
 use crate::error::Result;
+use crate::nn::{self, MapTensors};
 
 fn weight_and_bias(
     to: &mut Replicator<'_>,
@@ -90,5 +91,34 @@ impl Replicate for BatchNorm {
         let config =
             BatchNormConfig { eps: self.eps(), momentum: self.momentum(), affine: weight.is_some(), remove_mean };
         Ok(candle_nn::batch_norm(self.running_mean().elem_count(), config, builder_of(tensors, self.running_mean()))?)
+    }
+}
+
+/// Ours that wrap candle-nn's layer of the same name.
+macro_rules! wrapping {
+    ($($layer:ident),*) => {$(
+        impl Replicate for nn::$layer {
+            fn replicate(&self, to: &mut Replicator<'_>) -> Result<Self> {
+                $layer::replicate(self, to).map(Self::from)
+            }
+        }
+    )*};
+}
+wrapping!(BatchNorm, Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, LayerNorm, RmsNorm);
+
+macro_rules! mapping {
+    ($($layer:ident),*) => {$(
+        impl Replicate for nn::$layer {
+            fn replicate(&self, to: &mut Replicator<'_>) -> Result<Self> {
+                Ok(self.map_tensors(&mut |name, tensor| Ok(to.field(name.to_string(), tensor)?))?)
+            }
+        }
+    )*};
+}
+mapping!(Linear, GroupNorm, LSTM, GRU);
+
+impl Replicate for nn::Dropout {
+    fn replicate(&self, _: &mut Replicator<'_>) -> Result<Self> {
+        Ok(self.clone())
     }
 }

@@ -24,7 +24,7 @@ use self::fingerprint::Fingerprint;
 pub(crate) use self::instance::Instance;
 pub use self::lasting::Hold;
 pub(crate) use self::lasting::{LastingReplicas, Replication};
-pub(crate) use self::parameters::{Parameters, Role};
+pub(crate) use self::parameters::{Parameter, Parameters, Role};
 pub use self::replicator::Replicator;
 pub(crate) use self::weights::{Freshness, Recipe, Weights};
 use crate::devices;

@@ -127,6 +127,11 @@ impl Survey {
 }
 
 impl Parameters {
+    /// The variables that can have a gradient.
+    pub fn learning(&self) -> impl Iterator<Item = (usize, &Parameter)> {
+        self.with_role(Role::Variable).filter(|(_, one)| one.source.dtype().is_float() && one.source.elem_count() > 0)
+    }
+
     /// Lists the tensors of `model`, which must all be on the GPU of `primary`, or all on the CPU.
     pub fn survey(model: &impl Replicate, primary: &Device) -> Result<Self> {
         let mut survey = Survey::default();

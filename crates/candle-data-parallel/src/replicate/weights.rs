@@ -14,6 +14,7 @@ use crate::autograd::{Leaves, ModelLeaves, Origin, Registration, gradient_hook};
 use crate::collective::{Buckets, Receivers, broadcast};
 use crate::error::Result;
 use crate::group::{Communicator, GroupGuard, phase};
+use crate::unreached::Unreached;
 
 /// How a replica's tensors differ from the model's.
 #[derive(Default)]
@@ -124,17 +125,29 @@ impl Weights {
             copy_into(&tensors[index], hook, Route::Direct)?;
             self.leaves.insert(tensors[index].id(), &tensors[index], hook.dtype().is_float().then_some(index));
         }
-        Ok(Self {
+        Ok(self.with_tensors(tensors, Vec::new()))
+    }
+
+    /// The same memory, through tensors that build no graph for these `parameters`, which are in order.
+    pub fn with_detached(&self, parameters: &[usize]) -> Self {
+        let mut tensors = self.tensors.clone();
+        parameters.iter().for_each(|&index| tensors[index] = tensors[index].detach());
+        let hooks = self.hooks.iter().copied().filter(|hook| parameters.binary_search(hook).is_err());
+        self.with_tensors(tensors, hooks.collect())
+    }
+
+    fn with_tensors(&self, tensors: Vec<Tensor>, hooks: Vec<usize>) -> Self {
+        Self {
             device: self.device.clone(),
             is_copy: self.is_copy.clone(),
-            hooks: Vec::new(),
+            hooks,
             buffers: self.buffers.clone(),
             leaves: self.leaves.clone(),
             versions: Mutex::default(),
             _registrations: Vec::new(),
             tensors,
             ..*self
-        })
+        }
     }
 
     /// The parameter of each of these tensors.
@@ -182,6 +195,7 @@ impl Parameters {
             sources: self.list.iter().map(|parameter| parameter.source.clone()).collect(),
             buckets: Arc::new(Buckets::new(&items.collect::<Vec<_>>(), true)),
             by_rank: replicas.iter().map(|weights| weights.leaves.clone()).collect(),
+            unreached: Unreached::default(),
         }
     }
 

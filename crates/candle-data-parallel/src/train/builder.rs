@@ -41,6 +41,7 @@ struct Settings {
     max_norm: Option<f64>,
     micro_batches: Option<usize>,
     compute_dtype: Option<DType>,
+    seed: Option<u64>,
     always_shards: bool,
     strategy: Option<Choice>,
 }
@@ -83,7 +84,7 @@ impl<M: Replicate> TrainerBuilder<M> {
         self
     }
 
-    /// Trains only these variables, under these names. Otherwise all are trained, named by
+    /// Trains only these variables, under these names, and the others cost no gradient. Otherwise all are trained, named by
     /// [`Built`](crate::Built)'s `vb` or by field path. Call it before the two group settings.
     pub fn vars(mut self, vars: &VarMap) -> Self {
         let vars = vars.data().lock().unwrap_or_else(std::sync::PoisonError::into_inner);
@@ -120,6 +121,14 @@ impl<M: Replicate> TrainerBuilder<M> {
     /// optimizer keep full precision. Buffers and inputs are not cast.
     pub fn compute_dtype(mut self, dtype: DType) -> Self {
         self.settings.compute_dtype = Some(dtype);
+        self
+    }
+
+    /// Makes each mask of [`nn::Dropout`](crate::nn::Dropout) depend only on this seed, the step, the piece of the
+    /// batch and the order of the draws, so that a resumed run draws those of an unbroken one. It also seeds
+    /// the GPUs' own generators, once, in `build`.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.settings.seed = Some(seed);
         self
     }
 
@@ -188,7 +197,15 @@ impl<M: Replicate> TrainerBuilder<M> {
             if !guard.group.run_wide(|| replication.fingerprint.matches(parameters))? {
                 guard.group.run_wide(|| replication.fingerprint.accept(parameters, None))?;
             }
-            let instances = self.instances(guard, choice.copies, &recipe)?;
+            let mut instances = self.instances(guard, choice.copies, &recipe)?;
+            // A field of the type `Var` cannot be detached.
+            let untrained =
+                parameters.learning().filter(|(index, one)| trained_index[*index].is_none() && !one.needs_var);
+            let untrained: Vec<_> = untrained.map(|(index, _)| index).collect();
+            if !untrained.is_empty() && self.replicas.can_add_instances() {
+                instances = self.replicas.freeze(guard, &instances, &untrained)?;
+            }
+            settings.seed.map(|seed| replication.seed_gpus(seed)).transpose()?;
             let status = Status::new(trained.len());
             let setup = Arc::new(Setup {
                 replication: replication.clone(),
@@ -197,6 +214,7 @@ impl<M: Replicate> TrainerBuilder<M> {
                 micro_batches: settings.micro_batches.unwrap_or(1),
                 compute_dtype: recipe.dtype,
                 built: Serial::now()?,
+                seed: settings.seed.unwrap_or_else(|| replication.next_seed()),
                 trained,
                 trained_index,
                 optimizer,

@@ -32,6 +32,8 @@ pub(super) struct Setup {
     pub compute_dtype: Option<DType>,
     /// Every tensor that `build` made for these replicas is older than this.
     pub built: Serial,
+    /// For dropout.
+    pub seed: u64,
 }
 
 impl Setup {

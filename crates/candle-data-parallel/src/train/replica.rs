@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{Tensor, TensorId};
+use layers::replay::mix;
 use runtime::kernel::arithmetic_dtype;
 use runtime::{Event, PendingCopy, Stream, flat};
 
@@ -167,6 +168,7 @@ impl State {
             _ => BatchScope::MicroBatches,
         };
         let count = rows.len();
+        let seed = mix(self.setup.seed) ^ self.status.steps() as u64;
         let traced = || {
             instance.run(|model| {
                 let started = Serial::now()?;
@@ -177,7 +179,7 @@ impl State {
             })
         };
         let Applied { output: (loss, weight, mut output, reach), meetings, buffers } =
-            apply(communicator, weights, rows, scope, traced)?;
+            apply(communicator, weights, rows, scope, seed, traced)?;
         if loss.elem_count() != 1 || !loss.dtype().is_float() {
             invalid!(
                 "the loss is {:?} of {:?}: it must be one float, such as `mean_all()` gives",

@@ -15,6 +15,7 @@ use crate::group::{GroupGuard, phase};
 use crate::mode::Mode;
 use crate::replicate::{Buffers, Instance, Merge};
 use crate::scatter::{Batch, Scatter, scatter_on};
+use crate::unreached::{CUT_GRAPH_ADVICE, first_names};
 use crate::{Replicate, Sum, Weighted};
 
 impl State {
@@ -139,10 +140,10 @@ impl State {
         }
         if let unused @ [_, ..] = self.unused().as_slice() {
             warn(&format!(
-                "{} of the trained variables got no gradient in the first step: {}. If that is not intended, note that candle's fused \
-                 `layer_norm`, `rms_norm`, `softmax_last_dim` and `rope` have no backward; `Trainer::unused` has the full list",
+                "{} of the trained variables got no gradient in the first step: {}. `Trainer::unused` has the full list. If \
+                 that is not intended, note that {CUT_GRAPH_ADVICE}",
                 unused.len(),
-                unused[..unused.len().min(8)].join(", ")
+                first_names(unused)
             ));
         }
     }
