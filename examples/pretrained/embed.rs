@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
+use candle_data_parallel::nn::Pretrained;
 use candle_data_parallel::{Built, DataParallel, Scatter};
 use candle_transformers::models::bert::{BertModel, Config};
 use tokenizers::Tokenizer;
@@ -37,9 +38,9 @@ impl Sentences {
     }
 }
 
-pub fn load(files: &Files, device: &Device) -> Result<Built<BertModel>> {
+pub fn load(files: &Files, weights: &Pretrained) -> Result<Built<BertModel>> {
     let config: Config = files.config()?;
-    Ok(Built::new(files.weights(device)?, move |vb| BertModel::load(vb, &config))?)
+    Ok(Built::new(weights.builder(), move |vb| BertModel::load(vb, &config))?)
 }
 
 /// The mean over real tokens, at unit length.
@@ -50,7 +51,8 @@ pub fn embed(model: &BertModel, Sentences { tokens, mask }: &Sentences) -> candl
 }
 
 pub fn run(files: &Files, devices: &[Device]) -> Result<()> {
-    let dp = DataParallel::new(load(files, &devices[0])?, devices.to_vec(), 0)?;
+    let weights = files.weights(&devices[0])?.freeze(|_| true);
+    let dp = DataParallel::new(load(files, &weights)?, devices.to_vec(), 0)?;
     let sentences = Sentences::new(&files.tokenizer()?, &SENTENCES, &devices[0])?;
     let parallel = dp.infer(&sentences, |model, sentences| embed(model, &sentences))?;
     let gap = (&parallel - embed(dp.module(), &sentences)?)?.abs()?.sum_all()?.to_scalar::<f32>()?

@@ -59,7 +59,8 @@ pub fn run(files: &Files, devices: &[Device], more: usize) -> Result<()> {
     let config = files.config::<LlamaConfig>()?.into_config(false);
     let tokenizer = files.tokenizer()?;
     let prompts = PROMPTS.iter().map(|prompt| encode(&tokenizer, prompt)).collect::<Result<Vec<_>>>()?;
-    let mut dp = DataParallel::from_builder(files.weights(&devices[0])?, devices.to_vec(), 0, move |vb| {
+    let weights = files.weights(&devices[0])?.freeze(|_| true);
+    let mut dp = DataParallel::from_builder(weights.builder(), devices.to_vec(), 0, move |vb| {
         Ok(Decoder { cache: Cache::new(true, vb.dtype(), &config, vb.device())?, model: Llama::load(vb, &config)? })
     })?;
     let parallel = complete(&prompts, more, "in parallel", |tokens, position| {

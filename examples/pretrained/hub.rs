@@ -1,72 +1,75 @@
 //! A model's files, from a folder or from Hugging Face.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use candle_core::{DType, Device};
-use candle_nn::VarBuilder;
+use candle_data_parallel::nn::Pretrained;
+use hf_hub::api::sync::ApiBuilder;
 use tokenizers::Tokenizer;
 
+const CONFIG: &str = "config.json";
+const TOKENIZER: &str = "tokenizer.json";
+
 pub struct Files {
-    config: PathBuf,
-    tokenizer: PathBuf,
-    weights: PathBuf,
+    folder: PathBuf,
 }
 
-/// Fetches a file once, into `~/.cache/candle-data-parallel`. `HF_ENDPOINT` names a mirror.
-fn download(model: &str, file: &str) -> Result<PathBuf> {
-    let home = std::env::home_dir().unwrap_or_else(std::env::temp_dir);
-    let folder = home.join(".cache/candle-data-parallel").join(model.replace(['/', '\\'], "--"));
-    let path = folder.join(file);
-    let partial = folder.join(format!("{file}.partial"));
-    if !path.is_file() {
-        let hub = std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-        let agent = ureq::builder().timeout_read(std::time::Duration::from_secs(300)).try_proxy_from_env(true).build();
-        let mut body = agent.get(&format!("{hub}/{model}/resolve/main/{file}")).call()?.into_reader();
-        eprintln!("downloading {}", path.display());
-        std::fs::create_dir_all(&folder)?;
-        std::io::copy(&mut body, &mut std::fs::File::create(&partial)?)?;
-        std::fs::rename(partial, &path)?;
+#[derive(serde::Deserialize)]
+struct ShardIndex {
+    weight_map: BTreeMap<String, String>,
+}
+
+/// Fetches a model once, into the cache that Python's clients use too, and gives its folder.
+fn download(model: &str) -> Result<PathBuf> {
+    let mut api = ApiBuilder::from_env();
+    if let Ok(token) = std::env::var("HF_TOKEN") {
+        api = api.with_token(Some(token));
     }
-    Ok(path)
+    let repository = api.build()?.model(model.into());
+    let config = repository.get(CONFIG)?;
+    repository.get(TOKENIZER)?;
+    if let Err(error) = repository.get("model.safetensors") {
+        let index = repository.get("model.safetensors.index.json").map_err(|_| error)?;
+        let index: ShardIndex = serde_json::from_str(&common::text::read(&index)?)?;
+        for shard in index.weight_map.into_values().collect::<BTreeSet<_>>() {
+            repository.get(&shard)?;
+        }
+    }
+    Ok(config.with_file_name(""))
 }
 
 impl Files {
     pub fn of(model: &str) -> Result<Self> {
-        let find = |file: &str| {
-            let path = Path::new(model).join(file);
-            if Path::new(model).is_dir() || model.starts_with(['.', '/']) {
-                ensure!(path.is_file(), "there is no {}", path.display());
-                return Ok(path);
-            }
-            download(model, file)
-                .with_context(|| format!("`{model}` is no folder, and its {file} could not be downloaded"))
+        let folder = if Path::new(model).is_dir() || model.starts_with(['.', '/']) {
+            model.into()
+        } else {
+            download(model).with_context(|| format!("`{model}` is no folder, and could not be downloaded"))?
         };
-        Ok(Self {
-            config: find("config.json")?,
-            tokenizer: find("tokenizer.json")?,
-            weights: find("model.safetensors")?,
-        })
+        for path in [CONFIG, TOKENIZER].map(|file| folder.join(file)) {
+            ensure!(path.is_file(), "there is no {}", path.display());
+        }
+        Ok(Self { folder })
     }
 
     pub fn config<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
-        let text = common::text::read(&self.config)?;
+        let path = self.folder.join(CONFIG);
+        let text = common::text::read(&path)?;
         serde_json::from_str(&text)
-            .with_context(|| format!("{} is not the configuration of this kind of model", self.config.display()))
+            .with_context(|| format!("{} is not the configuration of this kind of model", path.display()))
     }
 
     /// One that does not pad.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        let mut tokenizer =
-            Tokenizer::from_file(&self.tokenizer).map_err(|error| anyhow!("{}: {error}", self.tokenizer.display()))?;
+        let path = self.folder.join(TOKENIZER);
+        let mut tokenizer = Tokenizer::from_file(&path).map_err(|error| anyhow!("{}: {error}", path.display()))?;
         tokenizer.with_padding(None);
         Ok(tokenizer)
     }
 
-    /// Frozen weights, in `f32`.
-    pub fn weights(&self, device: &Device) -> Result<VarBuilder<'static>> {
-        let weights = VarBuilder::from_buffered_safetensors(std::fs::read(&self.weights)?, DType::F32, device);
-        weights.with_context(|| format!("cannot read {}", self.weights.display()))
+    pub fn weights(&self, device: &Device) -> Result<Pretrained> {
+        Ok(Pretrained::open(&self.folder, DType::F32, device)?)
     }
 }
 

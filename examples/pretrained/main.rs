@@ -4,6 +4,8 @@ mod embed;
 mod finetune;
 mod generate;
 mod hub;
+mod lora;
+mod topics;
 
 use std::process::ExitCode;
 
@@ -15,7 +17,10 @@ use common::cli::{self, positive};
 enum Task {
     Embed,
     Generate,
+    /// Trains every weight of the encoder
     Finetune,
+    /// Trains the decoder through adapters
+    Lora,
 }
 
 /// Runs pretrained models on every device, and checks them against one. A difference exits with 1.
@@ -24,9 +29,9 @@ enum Task {
 struct Args {
     #[command(flatten)]
     common: cli::Common,
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "embed,generate,finetune")]
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "embed,generate,finetune,lora")]
     tasks: Vec<Task>,
-    /// A BERT model: a Hugging Face name, or a folder with config.json, tokenizer.json and model.safetensors
+    /// A BERT model: a Hugging Face name, or a folder with config.json, tokenizer.json and safetensors weights
     #[arg(long, default_value = "sentence-transformers/all-MiniLM-L6-v2", value_name = "MODEL")]
     encoder: String,
     /// A Llama model, given in the same way
@@ -47,6 +52,7 @@ fn run(args: &Args) -> Result<ExitCode> {
             Task::Embed => embed::run(&hub::Files::of(&args.encoder)?, &devices)?,
             Task::Generate => generate::run(&hub::Files::of(&args.decoder)?, &devices, args.tokens)?,
             Task::Finetune => finetune::run(&hub::Files::of(&args.encoder)?, &devices, args.steps, args.common.seed)?,
+            Task::Lora => lora::run(&hub::Files::of(&args.decoder)?, &devices, args.steps, args.common.seed)?,
         }
     }
     Ok(ExitCode::SUCCESS)

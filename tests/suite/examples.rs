@@ -269,6 +269,7 @@ fn pretrained_models_from_a_folder_equal_one_device() -> Result<()> {
         .arg("--decoder")
         .arg(decoder.path()))?;
     assert!(text.contains("embeddings equal") && text.contains("tokens equal"), "{text}");
+    assert!(text.contains("all 21 weights of the encoder") && text.contains("after LoRA"), "{text}");
     assert_eq!(text.contains("travelled once"), on_gpu());
     fails(run(&mut example("pretrained", 1, "--encoder ./nowhere")), &["no ./nowhere/config.json"]);
     Ok(())
