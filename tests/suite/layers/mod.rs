@@ -1,0 +1,80 @@
+//! The layers, against plain definitions and values worked out by hand.
+
+mod attention;
+mod by_hand;
+mod plain;
+
+use crate::support::*;
+
+const DTYPES: [DType; 4] = [DType::F32, DType::F64, DType::BF16, DType::F16];
+
+/// How an operation is given its inputs.
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    dtype: DType,
+    /// 0 for whole tensors, 1 for views with an offset, and 2 for views with strides too.
+    view: usize,
+    /// The size of the first input's values.
+    scale: f64,
+    seed: u64,
+}
+
+fn cases() -> impl proptest::strategy::Strategy<Value = Case> {
+    use proptest::prelude::*;
+    (0..4usize, 0..3usize, prop_oneof![Just(1.0), Just(1.0), Just(40.0)], 0..1000u64)
+        .prop_map(|(dtype, view, scale, seed)| Case { dtype: DTYPES[dtype], view, scale, seed })
+}
+
+impl Case {
+    fn view_of(self, x: &Tensor) -> Candle<Tensor> {
+        let last = x.rank() - 1;
+        match self.view {
+            0 => Ok(x.clone()),
+            1 => Tensor::cat(&[&x.ones_like()?, x], 0)?.narrow(0, x.dim(0)?, x.dim(0)?),
+            _ => Tensor::stack(&[&x.ones_like()?, x], last + 1)?.narrow(last + 1, 1, 1)?.squeeze(last + 1),
+        }
+    }
+
+    /// Holds the output and every gradient of `ours`, from two backwards, to those of `plain` in f64 on the CPU.
+    fn check(
+        self,
+        shapes: &[&[usize]],
+        ours: impl Fn(&[Tensor]) -> Candle<Tensor>,
+        plain: impl Fn(&[Tensor]) -> Candle<Tensor>,
+    ) -> Result<()> {
+        let mut variables = Vec::new();
+        let mut references = Vec::new();
+        for (place, shape) in shapes.iter().enumerate() {
+            let scale = if place == 0 { self.scale } else { 1.0 };
+            let rounded = (seeded::normal(self.seed + place as u64, *shape)? * scale)?.to_dtype(self.dtype)?;
+            variables.push(Var::from_tensor(&rounded.to_device(&primary())?)?);
+            references.push(Var::from_tensor(&rounded.to_dtype(DType::F64)?)?.into_inner());
+        }
+        let inputs = variables.iter().map(|variable| self.view_of(variable)).collect::<Candle<Vec<_>>>()?;
+        let found = ours(&inputs)?;
+        let expected = plain(&references)?;
+        assert_eq!((found.dims(), found.dtype()), (expected.dims(), self.dtype));
+        let tolerance = match self.dtype {
+            DType::F64 => 1e-6,
+            DType::F32 => 2e-4,
+            _ => 5e-2,
+        };
+        let agree = |what: &str, found: &Tensor, expected: &Tensor| {
+            let expected = values(expected);
+            let limit = tolerance * expected.iter().fold(1.0, |largest, value| value.abs().max(largest));
+            let found = values(found);
+            let is_close = found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() <= limit);
+            assert!(is_close && found.len() == expected.len(), "{what} in {self:?}: {found:?} against {expected:?}");
+        };
+        agree("the output", &found, &expected);
+        agree("the untracked output", &ours(&inputs.iter().map(Tensor::detach).collect::<Vec<_>>())?, &expected);
+        let loss = probe(&found)?;
+        let expected = probe(&expected)?.backward()?;
+        for found in [loss.backward()?, loss.backward()?] {
+            for (place, (variable, reference)) in variables.iter().zip(&references).enumerate() {
+                agree(&format!("gradient {place}"), found.get(variable).unwrap(), expected.get(reference).unwrap());
+            }
+        }
+        Ok(())
+    }
+}
