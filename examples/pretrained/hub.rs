@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use candle_core::{DType, Device};
 use candle_data_parallel::nn::Pretrained;
-use hf_hub::api::sync::ApiBuilder;
+use hf_hub::HFClientSync;
 use tokenizers::Tokenizer;
 
 const CONFIG: &str = "config.json";
@@ -23,18 +23,17 @@ struct ShardIndex {
 
 /// Fetches a model once, into the cache that Python's clients use too, and gives its folder.
 fn download(model: &str) -> Result<PathBuf> {
-    let mut api = ApiBuilder::from_env();
-    if let Ok(token) = std::env::var("HF_TOKEN") {
-        api = api.with_token(Some(token));
-    }
-    let repository = api.build()?.model(model.into());
-    let config = repository.get(CONFIG)?;
-    repository.get(TOKENIZER)?;
-    if let Err(error) = repository.get("model.safetensors") {
-        let index = repository.get("model.safetensors.index.json").map_err(|_| error)?;
+    let (owner, name) = hf_hub::split_id(model);
+    let repository = HFClientSync::new()?.model(owner, name);
+    let get = |file: &str| repository.download_file().filename(file).send();
+    eprintln!("fetching {model}");
+    let config = get(CONFIG)?;
+    get(TOKENIZER)?;
+    if let Err(error) = get("model.safetensors") {
+        let index = get("model.safetensors.index.json").map_err(|_| error)?;
         let index: ShardIndex = serde_json::from_str(&common::text::read(&index)?)?;
         for shard in index.weight_map.into_values().collect::<BTreeSet<_>>() {
-            repository.get(&shard)?;
+            get(&shard)?;
         }
     }
     Ok(config.with_file_name(""))
