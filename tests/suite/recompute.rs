@@ -63,7 +63,10 @@ fn it_keeps_no_activation_and_runs_once_for_each_backward() -> Result<()> {
     let layer = Recompute::new(move |x: &Tensor| {
         counter.fetch_add(1, Ordering::SeqCst);
         let held_by_the_graph = counter.clone();
-        in_backward(&x.sqr()?, move || Ok(drop(held_by_the_graph.clone())))
+        in_backward(&x.sqr()?, move || {
+            let _held = &held_by_the_graph;
+            Ok(())
+        })
     });
     let x = var(&[3f32]);
     let y = layer.forward(&x)?;

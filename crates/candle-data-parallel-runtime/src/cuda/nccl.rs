@@ -103,7 +103,7 @@ impl Communicators {
         let dtype = buffers[0].0.dtype();
         let len = buffers[0].0.elem_count();
         let alike = buffers.iter().all(|(buffer, _)| buffer.dtype() == dtype && buffer.elem_count() == len);
-        if !alike || buffers.len() != streams.len() || len % streams.len() != 0 {
+        if !alike || buffers.len() != streams.len() || !len.is_multiple_of(streams.len()) {
             invalid!("a collective needs one equal buffer for each GPU");
         }
         let element = match dtype {
