@@ -10,6 +10,7 @@ pages! {
     readme "README.md"
     batches "docs/batches.md"
     models "docs/models.md"
+    layers "docs/layers.md"
     training "docs/training.md"
     from_pytorch "docs/from-pytorch.md"
     troubleshooting "docs/troubleshooting.md"
