@@ -219,8 +219,11 @@ impl Log {
         let log = Self::default();
         let writer = log.clone();
         let spans = tracing_subscriber::fmt::format::FmtSpan::NEW;
-        let subscriber =
-            tracing_subscriber::fmt().with_max_level(level).with_span_events(spans).with_writer(move || writer.clone());
+        let subscriber = tracing_subscriber::fmt()
+            .with_ansi(false)
+            .with_max_level(level)
+            .with_span_events(spans)
+            .with_writer(move || writer.clone());
         (log, tracing::subscriber::set_default(subscriber.finish()))
     }
 
