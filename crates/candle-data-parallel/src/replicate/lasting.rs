@@ -152,9 +152,7 @@ impl<M: Replicate> LastingReplicas<M> {
     ) -> Result<Vec<Arc<Instance<M>>>> {
         let parameters = &self.replication.parameters;
         let weights = parameters.copy_to(guard, ranks, recipe, Freshness::Versioned)?;
-        let templates: Vec<_> = self.tracked.iter().map(|own| (own.model.read(), own.weights.ids())).collect();
-        let template = |rank: usize| (&*templates[rank].0, &templates[rank].1);
-        let instances = Instance::all(parameters, &weights, build_models(guard, parameters, &weights, template, true)?);
+        let instances = Instance::all(parameters, &weights, self.models_like(guard, &self.tracked, &weights)?);
         Ok(self.keep_in_step(instances))
     }
 
@@ -166,11 +164,21 @@ impl<M: Replicate> LastingReplicas<M> {
         untrained: &[usize],
     ) -> Result<Vec<Arc<Instance<M>>>> {
         let views: Vec<_> = originals.iter().map(|own| Arc::new(own.weights.with_detached(untrained))).collect();
-        let templates: Vec<_> = originals.iter().map(|own| (own.model.read(), own.weights.ids())).collect();
-        let template = |rank: usize| (&*templates[rank].0, &templates[rank].1);
-        let models = build_models(guard, &self.replication.parameters, &views, template, true)?;
+        let models = self.models_like(guard, originals, &views)?;
         let instances = originals.iter().zip(views).zip(models).map(|((own, view), model)| own.on_view(view, model));
         Ok(self.keep_in_step(instances.collect()))
+    }
+
+    /// A model around each of `weights`, copied from the instance of the same rank.
+    fn models_like(
+        &self,
+        guard: &GroupGuard<'_>,
+        originals: &[Arc<Instance<M>>],
+        weights: &[Arc<Weights>],
+    ) -> Result<Vec<M>> {
+        let templates: Vec<_> = originals.iter().map(|own| (own.model.read(), own.weights.ids())).collect();
+        let template = |rank: usize| (&*templates[rank].0, &templates[rank].1);
+        build_models(guard, &self.replication.parameters, weights, template, true)
     }
 
     fn keep_in_step(&self, instances: Vec<Arc<Instance<M>>>) -> Vec<Arc<Instance<M>>> {
