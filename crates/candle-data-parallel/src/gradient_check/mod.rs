@@ -14,6 +14,7 @@ use crate::error::{Result, contain, invalid};
 use crate::group::with_deep_stack;
 use crate::mode::Mode;
 use crate::replicate::Parameter;
+use crate::train::check_loss;
 use crate::unreached::{CUT_GRAPH_ADVICE, first_names};
 use crate::{DataParallel, Items, Loss, Replicate, Scatter, Weighted, replica};
 
@@ -151,13 +152,7 @@ impl<M: Replicate> DataParallel<M> {
                 let rows = replica().map_or(0..1, |replica| replica.rows());
                 let loss = replay::with_state(State::of_piece(0, rows.start), || f(&model.read(), shard))?;
                 let (loss, weight) = loss.into_parts(rows.len());
-                if loss.elem_count() != 1 || !loss.dtype().is_float() {
-                    invalid!(
-                        "the loss is {:?} of {:?}: it must be one float, such as `mean_all()` gives",
-                        loss.dims(),
-                        loss.dtype()
-                    );
-                }
+                check_loss(&loss)?;
                 Ok((Weighted(loss.reshape(())?, weight.unwrap_or(1.0)), Items(vec![weight.is_none()])))
             })?;
         if record.has_half_precision {

@@ -2,6 +2,7 @@
 
 use candle_core::Tensor;
 
+use crate::error::{Result, invalid};
 use crate::{Mean, Sum, Weighted};
 
 /// A shard's loss: a `Tensor`, which is a mean over its rows, or [`Mean`], [`Weighted`] or [`Sum`].
@@ -36,6 +37,17 @@ impl Loss for Sum {
     fn into_parts(self, _: usize) -> (Tensor, Option<f64>) {
         (self.0, None)
     }
+}
+
+pub(crate) fn check_loss(loss: &Tensor) -> Result<()> {
+    if loss.elem_count() != 1 || !loss.dtype().is_float() {
+        invalid!(
+            "the loss is {:?} of {:?}: it must be one float, such as `mean_all()` gives",
+            loss.dims(),
+            loss.dtype()
+        );
+    }
+    Ok(())
 }
 
 /// Turns the weights of shards' losses into the factors of their gradients. The total weight is known only

@@ -26,6 +26,7 @@ pub use self::builder::TrainerBuilder;
 use self::context::Setup;
 use self::decision::Decision;
 pub use self::loss::Loss;
+pub(crate) use self::loss::check_loss;
 use self::status::Status;
 pub use self::strategy::DiLoCo;
 use self::strategy::Strategy;

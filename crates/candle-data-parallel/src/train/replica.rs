@@ -12,7 +12,7 @@ use runtime::{Event, PendingCopy, Stream, flat};
 use super::State;
 use super::commit::Proposal;
 use super::context::StepContext;
-use super::loss::{Loss, Normalizer};
+use super::loss::{Loss, Normalizer, check_loss};
 use super::shard::Gradients;
 use super::strategy::Reduction;
 use crate::autograd::{Pass, Reach, Sink};
@@ -180,13 +180,7 @@ impl State {
         };
         let Applied { output: (loss, weight, mut output, reach), meetings, buffers } =
             apply(communicator, weights, rows, scope, seed, traced)?;
-        if loss.elem_count() != 1 || !loss.dtype().is_float() {
-            invalid!(
-                "the loss is {:?} of {:?}: it must be one float, such as `mean_all()` gives",
-                loss.dims(),
-                loss.dtype()
-            );
-        }
+        check_loss(&loss)?;
         if let Some(stale) = reach.stale {
             let replication = &self.setup.replication;
             // One that is newer than the trainer may be a state that is carried from step to step on purpose.
