@@ -18,7 +18,10 @@ static thread_local std::vector<Gpu*> pushed;
 
 static bool exists(CUdevice device) { return device >= 0 && device < (int)machine().gpus.size(); }
 
-CUresult cuInit(unsigned) { return (initialized = exists(0)) ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
+CUresult cuInit(unsigned) {
+    if (!setting("GPUSIM_DRIVER", CUDA_VERSION)) return CUDA_ERROR_STUB_LIBRARY;
+    return (initialized = exists(0)) ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+}
 CUresult cuDriverGetVersion(int* version) { return give(version, setting("GPUSIM_DRIVER", CUDA_VERSION)); }
 CUresult cuGetExportTable(const void**, const CUuuid*) {
     return CUDA_ERROR_NOT_SUPPORTED;
@@ -42,7 +45,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     if (!exists(device)) return CUDA_ERROR_INVALID_DEVICE;
     switch (attribute) {
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
-            return give(value, 8);
+            return give(value, machine().gpus[device].capability / 10);
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+            return give(value, machine().gpus[device].capability % 10);
         case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
             return give(value, 108);
         case CU_DEVICE_ATTRIBUTE_CLOCK_RATE:
@@ -259,6 +264,8 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
         NAMED(CUDA_ERROR_ASSERT);
         NAMED(CUDA_ERROR_LAUNCH_FAILED);
         NAMED(CUDA_ERROR_INVALID_IMAGE);
+        NAMED(CUDA_ERROR_INVALID_PTX);
+        NAMED(CUDA_ERROR_STUB_LIBRARY);
         NAMED(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
         NAMED(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
         NAMED(CUDA_ERROR_PEER_ACCESS_NOT_ENABLED);

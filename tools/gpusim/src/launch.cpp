@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <fstream>
 #include <random>
+#include <set>
 #include <sstream>
 #include <unistd.h>
 
@@ -42,6 +43,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     if (!strstr((const char*)image, ".version")) halt("only PTX modules are simulated");
     bool needs_cuda_13 = atof(strstr((const char*)image, ".version") + 8) >= 9;
     if (needs_cuda_13 && setting("GPUSIM_DRIVER", CUDA_VERSION) < 13000) return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+    const char* target = strstr((const char*)image, ".target sm_");
+    if (target && atoi(target + 11) > gpu.capability) return CUDA_ERROR_INVALID_PTX;
     *module = (CUmodule) new Module{gpu.index, (const char*)image};
     return CUDA_SUCCESS;
 }
@@ -159,7 +162,8 @@ static double busy_seconds(const Work& work) {
 }
 
 // Up to eight blocks, spread along each axis of the grid, stand for all, up to one pass over each buffer.
-static Cost sample(int gpu, Kernel& kernel, Run& run, u64 blocks) {
+// What they use beyond that is taken to be in the buffers that the launch was `given` and no sampled block touched.
+static Cost sample(int gpu, Kernel& kernel, Run& run, u64 blocks, const std::set<u64>& given) {
     struct Use {
         double bytes;
         bool read, written;
@@ -180,13 +184,17 @@ static Cost sample(int gpu, Kernel& kernel, Run& run, u64 blocks) {
         }
     }
     Cost cost{busy_seconds(run.work) * blocks / samples};
+    double beyond = 0, unseen = 0;
+    for (u64 base : given) unseen += uses.count(base) ? 0 : 2.0 * find(base)->size;
     for (auto [base, use] : uses) {
         Allocation& block = *find(base);
         double bytes = std::min<double>(use.bytes, block.size * (use.read + use.written));
         (block.gpu == gpu || block.gpu == HOST ? cost.local
          : use.written                         ? cost.written[block.gpu]
                                                : cost.read[block.gpu]) += bytes;
+        beyond += use.bytes - bytes;
     }
+    cost.local += std::min(beyond, unseen);
     return cost;
 }
 
@@ -194,12 +202,13 @@ static Cost sample(int gpu, Kernel& kernel, Run& run, u64 blocks) {
 static void model_time(Op& op, Kernel& kernel, Run& run) {
     Gpu& gpu = machine().gpus[op.stream->gpu];
     std::string key((char*)run.grid, sizeof run.grid + sizeof run.block);
+    std::set<u64> given;
     for (int i = 0; int size = kernel.param_sizes[i]; i++)
         for (int at = 0; at < size; at += 8) {
             u64 word = size - at >= 8 ? ((u64*)run.params[i])[at / 8] : 0;
             Allocation* block = word >= DEVICE_BASE ? find(word) : nullptr;
             if (block)
-                key += block->gpu == gpu.index ? 'L' : char(block->gpu), block->real = false;
+                key += block->gpu == gpu.index ? 'L' : char(block->gpu), block->real = false, given.insert(block->base);
             else
                 key.append((char*)run.params[i] + at, std::min(8, size - at));
         }
@@ -209,7 +218,7 @@ static void model_time(Op& op, Kernel& kernel, Run& run) {
     Cost& cost = entry->second;
     run.max_blocks = 1;
     if (fresh)
-        cost = sample(gpu.index, kernel, run, blocks);
+        cost = sample(gpu.index, kernel, run, blocks, given);
     else if (blocks == 1 && cost.local <= 4096)
         execute(kernel, run);
     std::vector<Engine*> engines{&gpu.compute};

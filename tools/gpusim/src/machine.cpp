@@ -53,6 +53,7 @@ static Machine* boot() {
         Gpu& gpu = m->gpus[i];
         gpu.index = i, gpu.speed = setting("GPUSIM_SPEED", 1, i),
         gpu.capacity = setting("GPUSIM_MEMORY_MIB", 81920, i) * 1048576;
+        gpu.capability = setting("GPUSIM_CAPABILITY", 80, i);
         new_stream(gpu, true);
     }
     if (setting("GPUSIM_REPORT", 0)) atexit(report);

@@ -40,7 +40,7 @@ struct Allocation {
 };
 
 struct Gpu {
-    int index;
+    int index, capability;
     double speed, capacity;
     CUresult fault = CUDA_SUCCESS;               // sticky, as on a real context
     std::vector<Stream*> streams;                // the first is the legacy default stream
