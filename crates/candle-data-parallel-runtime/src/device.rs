@@ -20,8 +20,10 @@ pub enum Link {
     Peer,
     /// No peer access: copies go through pinned host memory.
     Host,
-    /// Peer access that corrupted a test pattern: copies go through pinned host memory.
+    /// Peer access, where a test pattern or a later copy arrived damaged: copies go through pinned host memory.
     Corrupt,
+    /// Peer access that is slower than pinned host memory, which copies therefore go through.
+    Slow,
 }
 
 /// The number of a CUDA GPU; `None` for any other device.
@@ -113,6 +115,35 @@ pub fn link(from: &Device, to: &Device) -> Result<Link> {
         return cuda::link(Gpu::get(from)?, Gpu::get(to)?);
     }
     Ok(Link::Local)
+}
+
+/// Tests the links among all of `devices` together, which finds more faults than one pair at a time.
+pub fn examine_links(devices: &[Device]) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    cuda::examine(&devices.iter().filter_map(ordinal).map(Gpu::get).collect::<Result<Vec<_>>>()?)?;
+    Ok(())
+}
+
+/// How many copies between GPUs are known to have arrived damaged, in the whole process. It first waits for the
+/// checks of the plain copies to `devices`, and takes in those of parcels that have ended.
+pub fn lost_copies(devices: &[Device]) -> Result<usize> {
+    #[cfg(feature = "cuda")]
+    return devices
+        .iter()
+        .filter_map(ordinal)
+        .try_for_each(|ordinal| Gpu::get(ordinal)?.read_verdicts())
+        .map(|()| cuda::losses());
+    #[cfg(not(feature = "cuda"))]
+    Ok(0)
+}
+
+/// A GPU's compute capability, as 80 for 8.0.
+pub fn capability(device: &Device) -> Result<Option<usize>> {
+    #[cfg(feature = "cuda")]
+    if let Some(ordinal) = ordinal(device) {
+        return Ok(Some(Gpu::get(ordinal)?.capability));
+    }
+    Ok(None)
 }
 
 /// A GPU's product name, and its free and total bytes of memory.

@@ -3,26 +3,36 @@
 //! Everything here works on the CPU and on CUDA GPUs, and exists with and without the GPU features,
 //! so the crates above need neither `unsafe` nor feature gates.
 
+mod closure;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
 mod error;
 mod file;
+mod indices;
 pub mod kernel;
+mod locks;
+mod matmul;
 mod memory;
 mod nccl;
+mod parcel;
 mod pending_copy;
 mod stream;
 
+pub use crate::closure::as_function;
 pub use crate::device::{
-    ContextGuard, Link, MAX_DEVICES, bind, describe, gpu_count, handle, is_per_thread, label, link, ordinal,
-    synchronize,
+    ContextGuard, Link, MAX_DEVICES, bind, capability, describe, examine_links, gpu_count, handle, is_per_thread,
+    label, link, lost_copies, ordinal, synchronize,
 };
 pub use crate::error::{Error, Result, warn};
 pub use crate::file::replace_file;
+pub use crate::indices::{Uploaded, uploaded_from};
+pub use crate::locks::Locks;
+pub use crate::matmul::matmul;
 pub use crate::memory::{
     Route, contiguous, copy_into, empty, flat, lacks_kernels, storage, to_dtype, transfer, variable,
 };
 pub use crate::nccl::{Nccl, NcclOperation};
+pub use crate::parcel::{Outbox, Parcel};
 pub use crate::pending_copy::PendingCopy;
 pub use crate::stream::{Event, Readback, Stream, Timestamp};

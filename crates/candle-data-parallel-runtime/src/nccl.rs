@@ -1,7 +1,7 @@
 //! NCCL's collectives. Without the `nccl` feature, starting them is an error.
 #![cfg_attr(not(feature = "nccl"), allow(unused_variables))]
 
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use crate::{Event, Result};
 
@@ -24,10 +24,10 @@ impl Nccl {
     /// Whether this build has NCCL.
     pub const IS_AVAILABLE: bool = cfg!(feature = "nccl");
 
-    /// Connects distinct GPUs.
-    pub fn new(devices: &[Device]) -> Result<Self> {
+    /// Connects distinct GPUs, for buffers of these types and lengths.
+    pub fn new(devices: &[Device], buckets: &[(DType, usize)]) -> Result<Self> {
         #[cfg(feature = "nccl")]
-        return crate::cuda::nccl::Communicators::new(devices).map(Self);
+        return crate::cuda::nccl::Communicators::new(devices, buckets).map(Self);
         #[cfg(not(feature = "nccl"))]
         crate::invalid!("the `nccl` feature is off")
     }

@@ -135,6 +135,14 @@ impl Stream {
     }
 }
 
+impl Event {
+    /// Waits for it, without keeping a core busy.
+    pub fn sleep_until(&self) -> Result<()> {
+        on_gpu!(self, event => event.sleep_until());
+        Ok(())
+    }
+}
+
 impl Timestamp {
     /// The time between two points that the device has passed.
     pub fn seconds_since(&self, start: &Timestamp) -> Result<f64> {

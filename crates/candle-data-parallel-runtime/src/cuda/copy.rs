@@ -1,6 +1,6 @@
 //! Asynchronous copies: within a GPU, between GPUs, and to and from the host.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use candle_core::Tensor;
 use cudarc::driver::{result, sys};
@@ -8,21 +8,19 @@ use cudarc::driver::{result, sys};
 use super::driver::Span;
 use super::pinned::Pinned;
 use super::{Event, Stream, link};
-use crate::kernel::cpu::ReadGuard;
+use crate::kernel::ReadGuard;
 use crate::{Link, Result, Route, invalid};
 
 /// Copies through the host move in pieces, so that one is sent while the last is received.
 const PIECE: usize = 2 << 20;
 const RELAY_SLOTS: usize = 4;
 
-/// The pinned slots through which one GPU receives from GPUs that it cannot reach.
-#[derive(Default)]
-pub(super) struct Relay {
-    /// Least recently used first, each with the event after which it is free.
-    slots: VecDeque<(Pinned, Event)>,
-    /// A stream on each sending GPU.
-    senders: BTreeMap<usize, Stream>,
-}
+/// Smaller copies between GPUs go through the host, which costs no more than a checksum would.
+const SMALLEST_PEER_COPY: usize = 4 << 10;
+
+/// The pinned slots through which one GPU receives from others: the least recently used first, each with the event
+/// after which it is free.
+pub(super) type Relay = VecDeque<(Pinned, Event)>;
 
 impl Stream {
     /// Copies `source`, which is whole once `ready` has happened, into `target` on this GPU.
@@ -32,17 +30,20 @@ impl Stream {
         if to.bytes != from.bytes {
             invalid!("cannot copy {:?} into {:?}", source.shape(), target.shape());
         }
-        let is_local = to.gpu.ordinal == from.gpu.ordinal;
-        if !is_local && (route == Route::Host || link(from.gpu, to.gpu)? != Link::Peer) {
-            return self.relay(to, from, ready);
-        }
-        ready.map(|ready| self.wait(ready)).transpose()?;
-        if is_local {
-            // SAFETY: both spans are live and equally long, and the events above order the copy.
+        self.copy_span(to, from, ready, route)
+    }
+
+    pub(super) fn copy_span(&self, to: Span, from: Span, ready: Option<&Event>, route: Route) -> Result<()> {
+        if to.gpu.ordinal == from.gpu.ordinal {
+            ready.map(|ready| self.wait(ready)).transpose()?;
+            // SAFETY: both spans are live and equally long, and the event above orders the copy.
             let copy = || unsafe { result::memcpy_dtod_async(to.address, from.address, to.bytes, self.raw()) };
             return self.gpu.call("a copy", copy);
         }
-        self.copy_from_peer(to, from)
+        if route == Route::Host || to.bytes < SMALLEST_PEER_COPY || link(from.gpu, to.gpu)? != Link::Peer {
+            return self.relay(to, from, ready);
+        }
+        self.copy_checked(to, from, ready)
     }
 
     pub(super) fn copy_from_peer(&self, to: Span, from: Span) -> Result<()> {
@@ -53,24 +54,21 @@ impl Stream {
         })
     }
 
-    fn relay(&self, to: Span, from: Span, ready: Option<&Event>) -> Result<()> {
-        let mut relay = self.gpu.relay.lock();
-        let sender = match relay.senders.get(&from.gpu.ordinal) {
-            Some(sender) => sender.clone(),
-            None => relay.senders.entry(from.gpu.ordinal).or_insert(Stream::new(from.gpu)?).clone(),
-        };
+    pub(super) fn relay(&self, to: Span, from: Span, ready: Option<&Event>) -> Result<()> {
+        let sender = from.gpu.sending_stream()?;
+        let mut slots = self.gpu.relay.lock();
         ready.map(|ready| sender.wait(ready)).transpose()?;
         for start in (0..to.bytes).step_by(PIECE) {
             let bytes = PIECE.min(to.bytes - start);
-            let used = if relay.slots.len() < RELAY_SLOTS { None } else { relay.slots.pop_front() };
+            let used = if slots.len() < RELAY_SLOTS { None } else { slots.pop_front() };
             let slot = match used {
                 Some((slot, free)) => sender.wait(&free).map(|()| slot)?,
                 None => Pinned::new(self.gpu, PIECE)?,
             };
-            sender.write_pinned(&slot, from.address + start as u64, bytes)?;
+            sender.write_pinned(slot.address(), from.address + start as u64, bytes)?;
             self.wait(&sender.record(false)?)?;
-            self.read_pinned(to.address + start as u64, &slot, bytes)?;
-            relay.slots.push_back((slot, self.record(false)?));
+            self.read_pinned(to.address + start as u64, slot.address(), bytes)?;
+            slots.push_back((slot, self.record(false)?));
         }
         Ok(())
     }
@@ -87,7 +85,7 @@ impl Stream {
             let block = self.gpu.pinned.lock().take(self.gpu, piece.len())?;
             // SAFETY: the block is at least as long as the piece, and no stream is using it.
             unsafe { block.pointer().copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
-            self.read_pinned(to.address + (index * PIECE) as u64, &block, piece.len())?;
+            self.read_pinned(to.address + (index * PIECE) as u64, block.address(), piece.len())?;
             let free = self.record(false)?;
             self.gpu.pinned.lock().give_back(block, free);
         }
@@ -98,7 +96,7 @@ impl Stream {
     pub fn read_later(&self, source: &Tensor) -> Result<Readback> {
         let from = self.local_span(source)?;
         let block = self.gpu.pinned.lock().take(self.gpu, from.bytes)?;
-        self.write_pinned(&block, from.address, from.bytes)?;
+        self.write_pinned(block.address(), from.address, from.bytes)?;
         Ok(Readback { arrived: self.record(false)?, block: Some(block), from })
     }
 
@@ -110,22 +108,25 @@ impl Stream {
 
     /// The memory of a tensor that must be on this stream's GPU.
     pub(super) fn local_span(&self, tensor: &Tensor) -> Result<Span> {
-        let span = Span::of(tensor)?;
+        self.local(Span::of(tensor)?)
+    }
+
+    pub(super) fn local(&self, span: Span) -> Result<Span> {
         if span.gpu.ordinal != self.gpu.ordinal {
             invalid!("a tensor on cuda:{} was given to cuda:{}", span.gpu.ordinal, self.gpu.ordinal);
         }
         Ok(span)
     }
 
-    fn write_pinned(&self, to: &Pinned, from: sys::CUdeviceptr, bytes: usize) -> Result<()> {
-        // SAFETY: callers pass `bytes` of a live span, and a block at least that long, which lasts.
-        let copy = || unsafe { sys::cuMemcpyDtoHAsync_v2(to.pointer().cast(), from, bytes, self.raw()).result() };
+    pub(super) fn write_pinned(&self, to: u64, from: sys::CUdeviceptr, bytes: usize) -> Result<()> {
+        // SAFETY: callers pass `bytes` of a live span, and as many of a pinned block, which lasts.
+        let copy = || unsafe { sys::cuMemcpyDtoHAsync_v2(to as *mut _, from, bytes, self.raw()).result() };
         self.gpu.call("a copy to the host", copy)
     }
 
-    fn read_pinned(&self, to: sys::CUdeviceptr, from: &Pinned, bytes: usize) -> Result<()> {
+    pub(super) fn read_pinned(&self, to: sys::CUdeviceptr, from: u64, bytes: usize) -> Result<()> {
         // SAFETY: as in `write_pinned`.
-        let copy = || unsafe { sys::cuMemcpyHtoDAsync_v2(to, from.pointer().cast(), bytes, self.raw()).result() };
+        let copy = || unsafe { sys::cuMemcpyHtoDAsync_v2(to, from as *const _, bytes, self.raw()).result() };
         self.gpu.call("a copy from the host", copy)
     }
 }

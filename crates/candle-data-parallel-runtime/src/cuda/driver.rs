@@ -1,6 +1,8 @@
 //! Checked driver calls: contexts, streams, events and the addresses of tensors.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use candle_core::backend::BackendDevice;
 use candle_core::cuda::CudaStorageSlice;
@@ -12,6 +14,7 @@ use crate::{Error, Result, invalid};
 
 /// `CU_STREAM_PER_THREAD`: a different stream on every thread.
 const PER_THREAD: usize = 2;
+const POLL_EVERY: Duration = Duration::from_micros(20);
 
 /// Puts the thread's current context back when dropped.
 pub struct Restore(Option<sys::CUcontext>);
@@ -52,15 +55,27 @@ pub(super) struct Span {
     pub gpu: &'static Gpu,
     pub address: sys::CUdeviceptr,
     pub bytes: usize,
+    pub element_bytes: usize,
 }
 
 impl Span {
     pub fn of(tensor: &Tensor) -> Result<Self> {
+        if !tensor.is_contiguous() {
+            invalid!("expected a contiguous tensor, got one with the strides {:?}", tensor.stride());
+        }
+        Self::starting_at(tensor)
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.bytes / self.element_bytes
+    }
+
+    /// For a tensor with any strides, of which only the address counts.
+    pub fn starting_at(tensor: &Tensor) -> Result<Self> {
         let (storage, layout) = tensor.storage_and_layout();
-        let (Storage::Cuda(storage), DeviceLocation::Cuda { gpu_id }, true) =
-            (&*storage, tensor.device().location(), layout.is_contiguous())
-        else {
-            invalid!("expected a contiguous tensor on a GPU, got one on {:?}", tensor.device().location())
+        let (Storage::Cuda(storage), DeviceLocation::Cuda { gpu_id }) = (&*storage, tensor.device().location()) else {
+            invalid!("expected a tensor on a GPU, got one on {:?}", tensor.device().location())
         };
         // On a handle with event tracking, taking an address binds that handle's context.
         let _restore = Restore::current();
@@ -72,7 +87,7 @@ impl Span {
         }
         let size = tensor.dtype().size_in_bytes();
         let address = address!(U8 U32 I16 I32 I64 BF16 F16 F32 F64 F8E4M3) + (layout.start_offset() * size) as u64;
-        Ok(Self { gpu: Gpu::get(gpu_id)?, address, bytes: tensor.elem_count() * size })
+        Ok(Self { gpu: Gpu::get(gpu_id)?, address, bytes: tensor.elem_count() * size, element_bytes: size })
     }
 }
 
@@ -103,7 +118,7 @@ impl Stream {
         use sys::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
         self.gpu.call("recording an event", || {
             let raw = result::event::create(if timed { CU_EVENT_DEFAULT } else { CU_EVENT_DISABLE_TIMING })?;
-            let event = Event(Arc::new(OwnedEvent { gpu: self.gpu, raw: raw as usize }));
+            let event = Event(Arc::new(OwnedEvent { gpu: self.gpu, raw: raw as usize, is_past: false.into() }));
             // SAFETY: the event and the stream are alive, and both belong to the current context.
             unsafe { result::event::record(raw, self.raw()) }.map(|()| event)
         })
@@ -124,6 +139,8 @@ impl Stream {
 struct OwnedEvent {
     gpu: &'static Gpu,
     raw: usize,
+    /// Whether the host has seen it happen, so that the driver need not be asked again.
+    is_past: AtomicBool,
 }
 
 impl Drop for OwnedEvent {
@@ -143,16 +160,29 @@ impl Event {
     }
 
     pub fn has_happened(&self) -> Result<bool> {
+        if self.0.is_past.load(Ordering::Acquire) {
+            return Ok(true);
+        }
         // SAFETY: the event is alive.
-        self.0.gpu.call("asking about an event", || match unsafe { result::event::query(self.raw()) } {
-            Err(DriverError(sys::CUresult::CUDA_ERROR_NOT_READY)) => Ok(false),
-            other => other.map(|()| true),
-        })
+        let is_past =
+            self.0.gpu.call("asking about an event", || match unsafe { result::event::query(self.raw()) } {
+                Err(DriverError(sys::CUresult::CUDA_ERROR_NOT_READY)) => Ok(false),
+                other => other.map(|()| true),
+            })?;
+        Ok(self.0.is_past.fetch_or(is_past, Ordering::AcqRel) || is_past)
     }
 
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is alive.
         self.0.gpu.call("waiting for an event", || unsafe { result::event::synchronize(self.raw()) })
+    }
+
+    /// Waits without keeping a core busy, which the driver's own wait does.
+    pub fn sleep_until(&self) -> Result<()> {
+        while !self.has_happened()? {
+            std::thread::sleep(POLL_EVERY);
+        }
+        Ok(())
     }
 
     /// Both events are timed, belong to one GPU, and have happened.

@@ -1,26 +1,33 @@
 //! What the crate keeps for each GPU, for the life of the process.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use candle_core::Device;
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 use parking_lot::{Mutex, RwLock};
 
+use super::checked::Verdicts;
 use super::copy::Relay;
 use super::launch::Functions;
 use super::pinned::PinnedPool;
 use super::{Restore, Stream};
-use crate::{Error, Result};
+use crate::{Error, Result, warn};
+
+/// The side stream after those of [`crate::Stream`] and of NCCL.
+const SENDING: usize = 4;
 
 pub struct Gpu {
     pub(super) ordinal: usize,
     pub(super) context: Arc<CudaContext>,
+    /// The compute capability: 80 is 8.0.
+    pub capability: usize,
     handles: Mutex<Vec<Device>>,
     side_streams: Mutex<BTreeMap<usize, Stream>>,
     pub(super) relay: Mutex<Relay>,
     pub(super) pinned: Mutex<PinnedPool>,
     pub(super) functions: Mutex<Functions>,
+    pub(super) verdicts: Verdicts,
 }
 
 /// The number of visible GPUs. A broken driver is an error, not a machine without GPUs.
@@ -28,7 +35,17 @@ pub fn count() -> Result<usize> {
     use sys::CUresult::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY};
     match CudaContext::device_count() {
         Ok(count) => Ok(count as usize),
-        Err(DriverError(CUDA_ERROR_NO_DEVICE | CUDA_ERROR_STUB_LIBRARY)) => Ok(0),
+        Err(DriverError(CUDA_ERROR_NO_DEVICE)) => Ok(0),
+        Err(DriverError(CUDA_ERROR_STUB_LIBRARY)) => {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| {
+                warn(
+                    "no GPU can be used, because the `libcuda` that was loaded is the toolkit's stub, and not a driver: \
+                     take the `stubs` folder out of LD_LIBRARY_PATH, or install NVIDIA's driver",
+                )
+            });
+            Ok(0)
+        }
         Err(error) => Err(Error::Device {
             device: "cuda".into(),
             message: format!("the driver did not start ({:?}); check `nvidia-smi`", error.0),
@@ -51,6 +68,7 @@ impl Gpu {
             return Ok(gpu);
         }
         let gpu = Self::open(ordinal).map_err(|error| failure(ordinal, "opening the GPU", error))?;
+        gpu.check_candle_kernels()?;
         Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(gpu))))
     }
 
@@ -71,8 +89,11 @@ impl Gpu {
                 result::mem_pool::set_attribute(pool, threshold, (&raw mut keep_all).cast())?;
             }
         }
+        let (major, minor) = context.compute_capability()?;
         Ok(Self {
             ordinal,
+            capability: (10 * major + minor) as usize,
+            verdicts: Mutex::default(),
             context,
             handles: Mutex::default(),
             side_streams: Mutex::default(),
@@ -121,6 +142,11 @@ impl Gpu {
             return Ok(stream.clone());
         }
         Ok(streams.entry(index).or_insert(Stream::new(self)?).clone())
+    }
+
+    /// The side stream that prepares what other GPUs fetch from this one.
+    pub(super) fn sending_stream(&'static self) -> Result<Stream> {
+        self.side_stream(SENDING)
     }
 
     /// Waits for every stream of this GPU.

@@ -1,43 +1,79 @@
 // The kernels of `crate::kernel`, which documents them. X is the type that is read, and Y the one written.
+// The host defines the name of the one kernel that it wants.
 
-extern "C" __global__ void convert(Y* to, const X* from, u64 n, const f64* condition) {
+#ifdef CONVERT
+// A run's addresses are its target, its source and its digests, which may be null.
+KERNEL convert(const Table table, const f64* condition) {
+    Share share(table);
+    Y* to = share.elements<Y>(table, 0);
+    const X* from = share.elements<X>(table, 1);
     // Only a copy between equal types has a condition.
     if (condition && *condition == 0) from = (const X*)to;
-    EACH(i, n) store(to + i, load(from[i]));
+    bool has_digests = table.address[2][share.run];
+    u64 digest = 0;
+    each_pack(share.len, share.is_aligned, [&](u32 i, auto lanes) {
+        auto stored = store_pack(to + i, load_pack<lanes.N>(from + i));
+        if (has_digests) digest += digest_of(stored, i);
+    });
+    if (!has_digests) return;
+    digest = block_sum(digest);
+    if (threadIdx.x == 0) *share.slot<u64>(table, 2) = digest;
 }
+#endif
 
-struct Terms { const X* at[MOST_TERMS]; };
-
-extern "C" __global__ void sum(Y* to, Terms terms, u64 count, u64 n, f64 scale, f64* squares) {
-    f64 square = 0;
-    EACH(i, n) {
-        A total = 0;
-        for (u64 term = 0; term < count; term++) total += load(terms.at[term][i]);
-        total *= (A)scale;
-        store(to + i, total);
-        square += (f64)total * total;
-    }
-    if (!squares) return;
-    square = block_sum(square);
-    if (threadIdx.x == 0) squares[blockIdx.x] = square;
+#ifdef SUM
+// One run, whose addresses are the target and then `terms` terms.
+KERNEL sum(const Table table, u64 terms, f64 scale) {
+    Share share(table);
+    Y* to = share.elements<Y>(table, 0);
+    for (int term = 1; term <= terms; term++) share.elements<X>(table, term);
+    each_pack(share.len, share.is_aligned, [&](u32 i, auto lanes) {
+        Pack<A, lanes.N> total = {};
+        for (int term = 1; term <= terms; term++) {
+            auto values = load_pack<lanes.N>((const X*)table.address[term][0] + (u64)share.block * BLOCK + i);
+            UNROLLED(lane, lanes.N) total[lane] += values[lane];
+        }
+        UNROLLED(lane, lanes.N) total[lane] *= (A)scale;
+        store_pack(to + i, total);
+    });
 }
+#endif
 
-extern "C" __global__ void total(f64* to, const f64* from, u64 n) {
+#ifdef SQUARES
+// A run's addresses are its values and its sums.
+KERNEL squares(const Table table) {
+    Share share(table);
+    const X* from = share.elements<X>(table, 0);
+    f64 sum = 0;
+    each_pack(share.len, share.is_aligned, [&](u32 i, auto lanes) {
+        auto values = load_pack<lanes.N>(from + i);
+        UNROLLED(lane, lanes.N) sum += (f64)values[lane] * values[lane];
+    });
+    sum = block_sum(sum);
+    if (threadIdx.x == 0) *share.slot<f64>(table, 1) = sum;
+}
+#endif
+
+#ifdef TOTAL
+KERNEL total(f64* to, const f64* from, u64 n) {
     f64 sum = 0;
     EACH(i, n) sum += from[i];
     sum = block_sum(sum);
     if (threadIdx.x == 0) *to = sum;
 }
+#endif
 
-template <class Word> __device__ void checksum(u64* total, const Word* from, u64 n, u64 salt, u64 factor) {
-    u64 hash = 0;
-    EACH(i, n) hash += (u64)from[i] * ((unsigned)(i + salt) * 0x9e3779b1u | 1u);
-    hash = block_sum(hash);
-    if (threadIdx.x == 0) atomicAdd(total, hash * factor);
+#ifdef DIGEST
+// A run's addresses are its values and its digests, which it either records or compares with.
+KERNEL digest(const Table table, f64* mismatch, f64 compares) {
+    Share share(table);
+    const X* from = share.elements<X>(table, 0);
+    u64 digest = 0;
+    each_pack(share.len, share.is_aligned, [&](u32 i, auto lanes) { digest += digest_of(read_pack<lanes.N>(from + i), i); });
+    digest = block_sum(digest);
+    if (threadIdx.x != 0) return;
+    u64* recorded = share.slot<u64>(table, 1);
+    if (!compares) *recorded = digest;
+    else if (*recorded != digest) *mismatch = 1;
 }
-
-#define CHECKSUM(name, Word) \
-    extern "C" __global__ void name(u64* total, const Word* from, u64 n, u64 salt, u64 factor) { checksum(total, from, n, salt, factor); }
-CHECKSUM(checksum8, unsigned char)
-CHECKSUM(checksum16, unsigned short)
-CHECKSUM(checksum32, unsigned)
+#endif

@@ -1,4 +1,4 @@
-//! Finds out, once for each pair of GPUs, whether a peer copy can be trusted.
+//! Finds out, once for each pair of GPUs, whether a peer copy can be trusted, and whether it is the faster route.
 
 use std::collections::BTreeMap;
 use std::sync::Once;
@@ -8,51 +8,80 @@ use cudarc::driver::{DriverError, result, sys};
 use parking_lot::RwLock;
 
 use super::driver::Span;
-use super::{Gpu, Stream};
+use super::{Gpu, Stream, losses};
 use crate::{Link, Result, warn};
 
-const TEST_WORDS: u32 = 16 << 10;
+/// 4 MiB. Some faults spare small copies, and a small one shows only the latency of a route.
+const TEST_WORDS: u32 = 1 << 20;
+/// The host route must be this many times as fast, since all GPUs share the host's memory, and one timing is noisy.
+const HOST_MARGIN: f64 = 1.5;
+
+type Pair = [&'static Gpu; 2];
+
+static KNOWN: RwLock<BTreeMap<(usize, usize), Link>> = RwLock::new(BTreeMap::new());
+
+fn key([a, b]: Pair) -> (usize, usize) {
+    (a.ordinal.min(b.ordinal), a.ordinal.max(b.ordinal))
+}
 
 /// How bytes get from one GPU to the other, in either direction.
 pub fn link(from: &'static Gpu, to: &'static Gpu) -> Result<Link> {
-    static KNOWN: RwLock<BTreeMap<(usize, usize), Link>> = RwLock::new(BTreeMap::new());
-    static WARNED: Once = Once::new();
-    let pair = (from.ordinal.min(to.ordinal), from.ordinal.max(to.ordinal));
     if from.ordinal == to.ordinal {
         return Ok(Link::Local);
     }
-    if let Some(link) = KNOWN.read().get(&pair) {
-        return Ok(*link);
+    if !KNOWN.read().contains_key(&key([from, to])) {
+        examine(&[from, to])?;
     }
-    let mut known = KNOWN.write();
-    if let Some(link) = known.get(&pair) {
-        return Ok(*link);
-    }
-    let link = examine(from, to)?;
-    if link == Link::Corrupt {
-        WARNED.call_once(|| {
-            warn(&format!(
-                "cuda:{} claims peer access to cuda:{}, but a test copy arrived corrupted; copies over such links \
-                 go through host memory instead. The usual cause is the IOMMU or PCIe ACS: see the `doctor` example",
-                to.ordinal, from.ordinal
-            ))
-        });
-    }
-    Ok(*known.entry(pair).or_insert(link))
+    Ok(match KNOWN.read()[&key([from, to])] {
+        Link::Peer if losses() > 0 => Link::Corrupt,
+        link => link,
+    })
 }
 
-/// Access is granted both ways before either is tested, since a grant can change how a pool behaves.
-fn examine(a: &'static Gpu, b: &'static Gpu) -> Result<Link> {
+/// Tests each new link among `gpus`. A grant can change how a pool behaves, so all are made before any test.
+pub fn examine(gpus: &[&'static Gpu]) -> Result<()> {
+    let mut known = KNOWN.write();
+    let pairs = gpus.iter().flat_map(|&a| gpus.iter().map(move |&b| [a, b])).filter(|[a, b]| a.ordinal < b.ordinal);
+    let new: BTreeMap<_, Pair> =
+        pairs.map(|pair| (key(pair), pair)).filter(|(key, _)| !known.contains_key(key)).collect();
+    let mut granted = Vec::new();
+    for (key, pair) in new {
+        if grant(pair)? {
+            granted.push(pair);
+        } else {
+            known.insert(key, Link::Host);
+        }
+    }
+    for pair in granted {
+        known.insert(key(pair), judge(pair)?);
+    }
+    Ok(())
+}
+
+fn grant([a, b]: Pair) -> Result<bool> {
     // Granting can fail on a sound machine: a GPU has eight peers at most.
     if !claims_access(a, b)? || !claims_access(b, a)? || set_access(a, b, true).is_err() {
-        return Ok(Link::Host);
+        return Ok(false);
     }
     if set_access(b, a, true).is_err() {
-        return set_access(a, b, false).map(|()| Link::Host);
+        return set_access(a, b, false).map(|()| false);
     }
-    if delivers(a, b)? && delivers(b, a)? {
-        return Ok(Link::Peer);
+    Ok(true)
+}
+
+fn judge([a, b]: Pair) -> Result<Link> {
+    static WARNED: Once = Once::new();
+    let trials = [try_link(a, b)?, try_link(b, a)?];
+    if !trials.contains(&Link::Corrupt) {
+        return Ok(if trials.contains(&Link::Slow) { Link::Slow } else { Link::Peer });
     }
+    WARNED.call_once(|| {
+        warn(&format!(
+            "cuda:{} claims peer access to cuda:{}, but a test copy arrived corrupted; copies over such links \
+             go through host memory instead. The usual cause is the IOMMU or PCIe ACS: see the `doctor` example",
+            a.ordinal, b.ordinal
+        ))
+    });
     set_access(a, b, false).and(set_access(b, a, false)).map(|()| Link::Corrupt)
 }
 
@@ -93,8 +122,9 @@ fn set_access(owner: &Gpu, reader: &Gpu, allowed: bool) -> Result<()> {
     })
 }
 
-/// Sends a pattern over the link, with the same call and the same kind of memory as real traffic.
-fn delivers(from: &'static Gpu, to: &'static Gpu) -> Result<bool> {
+/// Sends a pattern over the link, with the same call and the same kind of memory as real traffic, and then times
+/// both routes.
+fn try_link(from: &'static Gpu, to: &'static Gpu) -> Result<Link> {
     let _restore = to.bind()?;
     let salt = (from.ordinal * 64 + to.ordinal) as u32;
     let pattern: Vec<u32> = (0..TEST_WORDS).map(|word| (word ^ salt).wrapping_mul(0x9e37_79b1) | 1).collect();
@@ -104,7 +134,22 @@ fn delivers(from: &'static Gpu, to: &'static Gpu) -> Result<bool> {
     let target = Tensor::zeros(pattern.len(), DType::U32, &receiver)?;
     sender.synchronize()?;
     let stream = Stream::of(receiver.as_cuda_device()?)?;
-    stream.copy_from_peer(Span::of(&target)?, Span::of(&source)?)?;
-    stream.synchronize()?;
-    Ok(target.to_vec1::<u32>()? == pattern)
+    let spans = (Span::of(&target)?, Span::of(&source)?);
+    let seconds = |copy: &dyn Fn() -> Result<()>| {
+        let start = stream.record(true)?;
+        copy()?;
+        let end = stream.record(true)?;
+        stream.synchronize()?;
+        end.seconds_since(&start)
+    };
+    let directly = || stream.copy_from_peer(spans.0, spans.1);
+    let through_host = || stream.relay(spans.0, spans.1, None);
+    let direct = seconds(&directly)?;
+    if target.to_vec1::<u32>()? != pattern {
+        return Ok(Link::Corrupt);
+    }
+    // The best of a few timings, since the first uses of a route set it up, and pin the relay's memory.
+    let direct = direct.min(seconds(&directly)?);
+    let relayed = (0..3).try_fold(f64::INFINITY, |best, _| seconds(&through_host).map(|time| time.min(best)))?;
+    Ok(if direct > HOST_MARGIN * relayed { Link::Slow } else { Link::Peer })
 }

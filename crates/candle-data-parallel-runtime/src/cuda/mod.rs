@@ -4,18 +4,28 @@
 //! candle's writes. Every function leaves the thread's current context as it found it.
 #![allow(unsafe_code)]
 
+mod checked;
+mod compatibility;
+mod compile;
 mod copy;
 mod driver;
 mod gpu;
 mod kernels;
 mod launch;
 mod links;
+mod matmul;
 #[cfg(feature = "nccl")]
 pub mod nccl;
+mod parcel;
 mod pinned;
+mod table;
 mod trace;
 
+pub use checked::losses;
 pub use copy::Readback;
 pub use driver::{Event, Restore, Stream, is_per_thread, storage};
 pub use gpu::{Gpu, count};
-pub use links::link;
+pub use kernels::Digesting;
+pub use links::{examine, link};
+pub use matmul::matmul;
+pub use parcel::{Outbox, Parcel};

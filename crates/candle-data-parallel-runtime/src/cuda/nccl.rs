@@ -47,7 +47,7 @@ fn aborted() -> Error {
 }
 
 impl Communicators {
-    pub fn new(devices: &[Device]) -> Result<Self> {
+    pub fn new(devices: &[Device], buckets: &[(DType, usize)]) -> Result<Self> {
         let ordinals: Vec<usize> = devices.iter().filter_map(crate::ordinal).collect();
         let _restore = Restore::current();
         let side =
@@ -74,21 +74,22 @@ impl Communicators {
         };
         let thread = std::thread::Builder::new().name("nccl-watchdog".into()).spawn(watch);
         nccl.watchdog = Some((stop, thread.map_err(|error| failure("starting the watchdog", error))?));
-        nccl.rehearse().map(|()| nccl)
+        nccl.rehearse(buckets).map(|()| nccl)
     }
 
-    /// NCCL connects at its first collective, which is better done before any weights depend on it.
-    fn rehearse(&self) -> Result<()> {
-        let ranks = self.ranks.streams.len();
-        let offer = |stream: &Stream| {
-            let ones = Tensor::ones(ranks, DType::F32, &stream.gpu.handle(0)?)?;
-            let filled = crate::Stream::main(ones.device())?.record()?;
-            Ok((ones, filled))
-        };
-        let buffers = self.ranks.streams.iter().map(offer).collect::<Result<Vec<_>>>()?;
-        for operation in [NcclOperation::ReduceScatter, NcclOperation::AllGather] {
-            self.run(operation, &buffers)?;
-            self.ranks.streams.iter().try_for_each(Stream::synchronize)?;
+    /// NCCL connects at its first collective of each size, which is better done before any weights depend on it.
+    fn rehearse(&self, buckets: &[(DType, usize)]) -> Result<()> {
+        for &(dtype, len) in buckets {
+            let offer = |stream: &Stream| {
+                let zeros = Tensor::zeros(len, dtype, &stream.gpu.handle(0)?)?;
+                let filled = crate::Stream::main(zeros.device())?.record()?;
+                Ok((zeros, filled))
+            };
+            let buffers = self.ranks.streams.iter().map(offer).collect::<Result<Vec<_>>>()?;
+            for operation in [NcclOperation::ReduceScatter, NcclOperation::AllGather] {
+                self.run(operation, &buffers)?;
+                self.ranks.streams.iter().try_for_each(Stream::synchronize)?;
+            }
         }
         self.check()
     }

@@ -19,8 +19,14 @@ pub(super) struct Pinned {
 impl Pinned {
     pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
         // SAFETY: the memory is only read after a copy has filled it.
-        let allocate = || unsafe { result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_PORTABLE) };
+        let allocate =
+            || unsafe { result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP) };
         Ok(Self { address: gpu.call("allocating pinned host memory", allocate)? as usize, bytes })
+    }
+
+    /// Kernels and copies reach pinned memory at the host's own address.
+    pub fn address(&self) -> u64 {
+        self.address as u64
     }
 
     pub fn pointer(&self) -> *mut u8 {
@@ -28,29 +34,36 @@ impl Pinned {
     }
 }
 
-/// Blocks by size, oldest first, each with the event after which it is free.
+/// Blocks by size, oldest first, each with the event after which it is free, unless it is free already.
 #[derive(Default)]
-pub(super) struct PinnedPool(BTreeMap<usize, VecDeque<(Pinned, Event)>>);
+pub(super) struct PinnedPool(BTreeMap<usize, VecDeque<(Pinned, Option<Event>)>>);
 
 impl PinnedPool {
     /// A block of at least `bytes` that no stream is using.
     pub fn take(&mut self, gpu: &Gpu, bytes: usize) -> Result<Pinned> {
-        let bytes = bytes.next_power_of_two();
+        self.take_exactly(gpu, bytes.next_power_of_two())
+    }
+
+    /// As [`take`](Self::take), for sizes that repeat.
+    pub fn take_exactly(&mut self, gpu: &Gpu, bytes: usize) -> Result<Pinned> {
+        let bytes = bytes.max(1);
         let blocks = self.0.entry(bytes).or_default();
-        if let Some((_, free)) = blocks.front() {
+        if let Some((_, Some(free))) = blocks.front() {
             if blocks.len() * bytes >= MOST_IN_FLIGHT {
                 free.synchronize()?;
             }
-            if free.has_happened()?
-                && let Some((block, _)) = blocks.pop_front()
-            {
-                return Ok(block);
+            if !free.has_happened()? {
+                return Pinned::new(gpu, bytes);
             }
         }
-        Pinned::new(gpu, bytes)
+        blocks.pop_front().map_or_else(|| Pinned::new(gpu, bytes), |(block, _)| Ok(block))
     }
 
     pub fn give_back(&mut self, block: Pinned, free: Event) {
-        self.0.entry(block.bytes).or_default().push_back((block, free));
+        self.0.entry(block.bytes).or_default().push_back((block, Some(free)));
+    }
+
+    pub fn give_back_idle(&mut self, block: Pinned) {
+        self.0.entry(block.bytes).or_default().push_front((block, None));
     }
 }

@@ -7,9 +7,10 @@ use std::ops::{Add, Div, Mul, Sub};
 use candle_core::{DType, Tensor};
 
 use super::Stream;
-use super::launch::{Source, Variant, blocks_for};
-use crate::kernel::{Formula, Map, Operand, Real, Scalars, arithmetic_dtype};
-use crate::{Result, invalid};
+use super::launch::{Source, Variant};
+use super::table::{Row, Table, grouped};
+use crate::Result;
+use crate::kernel::{Formula, Grid, Map, Real, Run, Scalars, arithmetic_dtype};
 
 thread_local! {
     /// The expression of each symbol that this thread has made since the last [`statements`].
@@ -67,93 +68,123 @@ impl Real for Symbol {
     }
 }
 
+const POWER: &str = "INLINE f64 power(f64 base, f64 exponent) {
+    f64 result = 1;
+    for (u64 rest = exponent; rest; rest /= 2, base *= base)
+        if (rest & 1) result *= base;
+    return result;
+}
+";
+
 /// A kernel that computes `F` on each block's first thread, because most GPUs are slow in `f64`, and then
-/// runs `body`. That is given the number of results, which are in `uniforms`.
+/// runs `body`. That is given the number of results, which are in `uniforms`. The scalars follow `parameters`.
 fn source<F: Formula>(scalars: Scalars<'_>, parameters: &str, body: impl FnOnce(usize) -> String) -> String {
-    let mut signature = String::new();
+    let mut signature = parameters.to_string();
     let mut host = Vec::new();
     for index in 0..scalars.host.len() {
-        signature += &format!("f64 host{index}, ");
+        signature += &format!(", f64 host{index}");
         host.push(symbol(format!("host{index}")));
     }
     let mut device = Vec::new();
     for (index, tensor) in scalars.device.iter().enumerate() {
-        signature += &format!("const {}* device{index}, ", tensor.dtype().as_str());
+        signature += &format!(", const {}* device{index}", tensor.dtype().as_str());
         device.extend((0..tensor.elem_count()).map(|at| symbol(format!("device{index}[{at}]"))));
     }
     let results = F::evaluate(&host, &device);
     let mut formula = statements("f64");
     formula.extend(results.iter().enumerate().map(|(index, result)| format!("uniforms[{index}] = v{};\n", result.0)));
     format!(
-        "extern \"C\" __global__ void traced({signature}u64 n{parameters}) {{\n__shared__ A uniforms[{} + 1];\n\
+        "{POWER}KERNEL traced({signature}) {{\n__shared__ A uniforms[{} + 1];\n\
          if (threadIdx.x == 0) {{\n{formula}}}\n__syncthreads();\n{}}}\n",
         results.len(),
         body(results.len())
     )
 }
 
-fn map_source<M: Map<N>, const N: usize>(operands: [Operand<'_>; N], scalars: Scalars<'_>) -> String {
-    let mut parameters = String::new();
-    for (index, Operand { source, target }) in operands.into_iter().enumerate() {
-        parameters += &format!(", const {}* source{index}", source.dtype().as_str());
-        parameters.extend(target.map(|target| format!(", {}* target{index}", target.dtype().as_str())));
+/// The body of a map's kernel. `dtypes` are those of a run's [tensors](Run::tensors). The table has the addresses of
+/// those that exist, and then that of the digests.
+fn map_body<M: Map<N>, const N: usize>(dtypes: &[Option<DType>], has_digests: bool, uniforms: usize) -> String {
+    let mut before: String = (0..uniforms).map(|index| format!("A u{index} = uniforms[{index}];\n")).collect();
+    let present = dtypes.iter().enumerate().filter_map(|(place, dtype)| Some((place, dtype.as_ref()?.as_str())));
+    for (pointer, (place, dtype)) in present.clone().enumerate() {
+        before += &format!("{dtype}* tensor{place} = share.elements<{dtype}>(table, {pointer});\n");
     }
-    source::<M>(scalars, &parameters, |count| {
-        let registers: String = (0..count).map(|index| format!("A u{index} = uniforms[{index}];\n")).collect();
-        let uniforms: Vec<Symbol> = (0..count).map(|index| symbol(format!("u{index}"))).collect();
-        let results = M::apply(&uniforms, std::array::from_fn(|index| symbol(format!("load(source{index}[i])"))));
-        let written = (0..N).filter(|&index| operands[index].target.is_some());
-        let stores: String =
-            written.map(|index| format!("store(target{index} + i, v{});\n", results[index].0)).collect();
-        format!("{registers}EACH(i, n) {{\n{}{stores}}}\n", statements("A"))
-    })
+    let uniforms: Vec<Symbol> = (0..uniforms).map(|index| symbol(format!("u{index}"))).collect();
+    let results = M::apply(&uniforms, std::array::from_fn(|index| symbol(format!("pack{index}[lane]"))));
+    let mut loads = String::new();
+    let mut arithmetic = statements("A");
+    let mut stores = String::new();
+    for (index, result) in results.iter().enumerate() {
+        loads += &format!("auto pack{index} = load_pack<lanes.N>(tensor{} + i);\n", 2 * index);
+        arithmetic += &format!("pack{index}[lane] = v{};\n", result.0);
+        if dtypes[2 * index + 1].is_some() {
+            stores += &format!("auto stored{index} = store_pack(tensor{} + i, pack{index});\n", 2 * index + 1);
+        }
+    }
+    if dtypes[2 * N].is_some() {
+        stores += &format!(
+            "UNROLLED(lane, lanes.N) pack0[lane] = load(stored0[lane]);\nstore_pack(tensor{} + i, pack0);\n",
+            2 * N
+        );
+    }
+    let mut after = String::new();
+    if has_digests {
+        stores += "digest += digest_of(stored0, i);\n";
+        after = format!(
+            "digest = block_sum(digest);\nif (threadIdx.x == 0) *share.slot<u64>(table, {}) = digest;\n",
+            present.count()
+        );
+    }
+    format!(
+        "Share share(table);\nu64 digest = 0;\n{before}each_pack(share.len, share.is_aligned, [&](u32 i, auto lanes) {{\n\
+         {loads}UNROLLED(lane, lanes.N) {{\n{arithmetic}}}\n{stores}}});\n{after}"
+    )
 }
 
 impl Stream {
     pub fn evaluate<F: Formula>(&self, target: &Tensor, scalars: Scalars<'_>) -> Result<()> {
-        if target.dtype() != DType::F64 {
-            invalid!("a formula gives F64, not {:?}", target.dtype());
-        }
+        let len = target.elem_count();
+        let (variant, scalar_words) = self.with_scalars::<F>(DType::F64, scalars)?;
         let body = |count| format!("EACH(i, n) if (i < {count}) target[i] = uniforms[i];\n");
-        let write_source = || source::<F>(scalars, ", f64* target", body);
-        self.launch_traced::<F>(DType::F64, scalars, &[Some(target)], target.elem_count(), write_source)
+        let function = self.function(variant, "traced", || source::<F>(scalars, "f64* target, u64 n", body))?;
+        let words = [&[self.address(target, DType::F64, len)?, len as u64], &scalar_words[..]].concat();
+        // SAFETY: the source was written for scalars of these lengths, and writes at most `len` values.
+        unsafe { self.launch(&function, Grid::from(1), &words.chunks(1).collect::<Vec<_>>()) }
     }
 
-    pub fn map<M: Map<N>, const N: usize>(&self, operands: [Operand<'_>; N], scalars: Scalars<'_>) -> Result<()> {
-        let first = operands[0].source;
-        let tensors: Vec<_> = operands.iter().flat_map(|operand| [Some(operand.source), operand.target]).collect();
-        let write_source = || map_source::<M, N>(operands, scalars);
-        self.launch_traced::<M>(arithmetic_dtype(first.dtype()), scalars, &tensors, first.elem_count(), write_source)
+    pub fn map<M: Map<N>, const N: usize>(&self, runs: &[Run<N>], scalars: Scalars<'_>) -> Result<()> {
+        let kind =
+            |run: &Run<N>| (run.tensors().map(|one| one.map(Tensor::dtype)).collect::<Vec<_>>(), run.digests.is_some());
+        for ((dtypes, has_digests), group) in grouped(runs, kind) {
+            let arithmetic = arithmetic_dtype(group[0].operands[0].source.dtype());
+            let (mut variant, scalar_words) = self.with_scalars::<M>(arithmetic, scalars)?;
+            variant.tensors.extend(dtypes.iter().map(|&dtype| (dtype, usize::from(has_digests))));
+            let table = Table::of(dtypes.iter().flatten().count() + 1);
+            let function = self.function(variant, "traced", || {
+                let body = |uniforms| map_body::<M, N>(&dtypes, has_digests, uniforms);
+                table.source(dtypes.iter().flatten().copied()) + &source::<M>(scalars, "const Table table", body)
+            })?;
+            let row = |run: &&Run<N>| {
+                let len = run.operands[0].source.elem_count();
+                let tensors = run.tensors().flatten().map(|tensor| self.address(tensor, tensor.dtype(), len));
+                Ok((len, tensors.chain([self.digests_at(run.digests.as_ref(), len)]).collect::<Result<_>>()?))
+            };
+            let rows = group.iter().map(row).collect::<Result<Vec<Row>>>()?;
+            // SAFETY: the source was written for tensors of these types and for scalars of these lengths, which
+            // are all in the variant. Symbols cannot index, so it touches only those scalars and each run's elements.
+            unsafe { self.launch_table(&function, table, &rows, &scalar_words)? };
+        }
+        Ok(())
     }
 
-    /// `tensors` are the kernel's parameters after `n`, of which it touches `len` elements each.
-    fn launch_traced<F: Formula>(
-        &self,
-        arithmetic: DType,
-        scalars: Scalars<'_>,
-        tensors: &[Option<&Tensor>],
-        len: usize,
-        source: impl FnOnce() -> String,
-    ) -> Result<()> {
-        let mut variant = Variant {
-            source: Source::Traced(TypeId::of::<F>()),
-            arithmetic,
-            tensors: vec![(None, scalars.host.len())],
-        };
+    /// The variant of a kernel of `F` as far as its scalars decide it, and their parameters.
+    fn with_scalars<F: Formula>(&self, arithmetic: DType, scalars: Scalars<'_>) -> Result<(Variant, Vec<u64>)> {
+        let mut tensors = vec![(None, scalars.host.len())];
         let mut words: Vec<u64> = scalars.host.iter().map(|value| value.to_bits()).collect();
         for tensor in scalars.device {
-            variant.tensors.push((Some(tensor.dtype()), tensor.elem_count()));
+            tensors.push((Some(tensor.dtype()), tensor.elem_count()));
             words.push(self.address(tensor, tensor.dtype(), 1)?);
         }
-        words.push(len as u64);
-        for tensor in tensors {
-            variant.tensors.push((tensor.map(Tensor::dtype), 0));
-            words.extend(tensor.map(|tensor| self.address(tensor, tensor.dtype(), len)).transpose()?);
-        }
-        let function = self.function(variant, "traced", source)?;
-        let parameters: Vec<&[u64]> = words.iter().map(std::slice::from_ref).collect();
-        // SAFETY: the source was written for tensors of these types and for scalars of these lengths, which
-        // are all in the variant. Symbols cannot index, so it touches only those scalars and `len` elements.
-        unsafe { self.launch(&function, blocks_for(len), &parameters) }
+        Ok((Variant { source: Source::Traced(TypeId::of::<F>()), arithmetic, tensors }, words))
     }
 }

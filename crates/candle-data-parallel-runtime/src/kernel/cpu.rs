@@ -1,110 +1,55 @@
 //! The kernels on the CPU: loops that vectorise, in chunks under rayon. The chunks have a fixed
 //! size, so results do not depend on the number of threads.
 
-use std::cell::Cell;
-use std::ops::Range;
-
-use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Storage, StorageRef, Tensor, WithDType};
+use candle_core::{DType, Tensor};
 use rayon::prelude::*;
 
-use super::{Formula, Map, Operand, Real, Scalars, arithmetic_dtype};
-use crate::{Result, Route, copy_into, invalid};
+use super::{
+    BLOCK, Conversion, Element, Formula, Map, Operand, ReadGuard, Real, Run, Scalars, WriteGuard, arithmetic_dtype,
+};
+use crate::{Result, Route, copy_into};
 
 /// Small enough to stay in the cache between the passes over it.
 const CHUNK: usize = 16 << 10;
 /// A map copies this many elements of each operand to the stack, where it can treat all alike.
-const BLOCK: usize = 256;
+const STACKED: usize = 256;
 
-pub(super) trait Element: WithDType {
-    fn slice_mut(storage: &mut CpuStorage) -> Option<&mut [Self]>;
-}
-
-macro_rules! element {
-    ($($type:ty: $variant:ident),*) => {$(
-        impl Element for $type {
-            fn slice_mut(storage: &mut CpuStorage) -> Option<&mut [Self]> {
-                if let CpuStorage::$variant(values) = storage { Some(values) } else { None }
-            }
-        }
-    )*};
-}
-element!(i64: I64, f32: F32, f64: F64);
-
-/// A contiguous tensor's elements, locked for reading.
-pub struct ReadGuard<'a>(StorageRef<'a>, &'a Layout);
-
-impl<'a> ReadGuard<'a> {
-    /// Locks `tensor`.
-    pub fn of(tensor: &'a Tensor) -> Self {
-        let (storage, layout) = tensor.storage_and_layout();
-        Self(storage, layout)
+/// Runs `work` with the widest vector instructions that this processor has. Only code that is inlined into it gains,
+/// so mark it and what it calls `#[inline(always)]`. The results are the same with any instructions.
+#[inline(always)]
+pub fn vectorised<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = pulp::x86::V3::try_new() {
+        return avx2.vectorize(work);
     }
-
-    fn place(&self) -> Result<(&CpuStorage, Range<usize>)> {
-        match (&*self.0, self.1.contiguous_offsets()) {
-            (Storage::Cpu(storage), Some((start, end))) => Ok((storage, start..end)),
-            _ => invalid!("expected a contiguous tensor on the CPU"),
-        }
-    }
-
-    /// Fails unless the tensor is a contiguous one of `T`, on the CPU.
-    pub fn values<T: WithDType>(&self) -> Result<&[T]> {
-        let (storage, range) = self.place()?;
-        Ok(&storage.as_slice()?[range])
-    }
-
-    #[allow(unsafe_code)]
-    pub(crate) fn bytes(&self) -> Result<&[u8]> {
-        fn bytes_of<T: WithDType>(values: &[T]) -> &[u8] {
-            // SAFETY: candle's element types are plain numbers without padding.
-            unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }
-        }
-        let (storage, range) = self.place()?;
-        macro_rules! bytes {
-            ($($variant:ident)*) => { match storage {
-                $(CpuStorage::$variant(values) => Ok(bytes_of(&values[range])),)*
-                _ => invalid!("tensors of less than a byte an element are not supported"),
-            }};
-        }
-        bytes!(U8 U32 I16 I32 I64 BF16 F16 F32 F64 F8E4M3)
-    }
-}
-
-/// Runs `work` on a contiguous tensor's elements, which candle lends only to an in-place operation.
-fn edit<T: Element>(tensor: &Tensor, work: impl FnOnce(&mut [T]) -> Result<()>) -> Result<()> {
-    type Work<'a, T> = Box<dyn FnOnce(&mut [T]) -> Result<()> + 'a>;
-    struct InPlace<'a, T>(Cell<Option<Work<'a, T>>>);
-    impl<T: Element> InplaceOp1 for InPlace<'_, T> {
-        fn name(&self) -> &'static str {
-            "data-parallel-kernel"
-        }
-
-        fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> candle_core::Result<()> {
-            match (T::slice_mut(storage), layout.contiguous_offsets(), self.0.take()) {
-                (Some(values), Some((start, end)), Some(work)) => Ok(work(&mut values[start..end])?),
-                _ => invalid!("expected a contiguous tensor of {:?}", T::DTYPE),
-            }
-        }
-    }
-    Ok(tensor.inplace_op1(&InPlace(Cell::new(Some(Box::new(work)))))?)
+    work()
 }
 
 pub(super) fn write(target: &Tensor, values: &[f64]) -> Result<()> {
-    copy_into(&target.narrow(0, 0, values.len())?, &Tensor::new(values, target.device())?, Route::Direct)
+    WriteGuard::of(&target.narrow(0, 0, values.len())?).values()?.copy_from_slice(values);
+    Ok(())
 }
 
-pub(super) fn convert(target: &Tensor, source: &Tensor, condition: Option<&Tensor>) -> Result<()> {
-    match condition {
-        Some(condition) if condition.get(0)?.to_scalar::<f64>()? == 0.0 => Ok(()),
-        _ => copy_into(target, &source.to_dtype(target.dtype())?, Route::Direct),
+pub(super) fn convert(conversions: &[Conversion], condition: Option<&Tensor>) -> Result<()> {
+    if condition.map(|condition| condition.get(0)?.to_scalar::<f64>()).transpose()? == Some(0.0) {
+        return Ok(());
     }
+    for Conversion { target, source, digests } in conversions {
+        assign(target, source)?;
+        digests.iter().try_for_each(|digests| record_digests(target, digests))?;
+    }
+    Ok(())
 }
 
-pub(super) fn sum(target: &Tensor, terms: &[Tensor], scale: f64, squares: Option<&Tensor>) -> Result<()> {
+fn assign(target: &Tensor, source: &Tensor) -> Result<()> {
+    copy_into(target, &source.to_dtype(target.dtype())?, Route::Direct)
+}
+
+pub(super) fn sum(target: &Tensor, terms: &[Tensor], scale: f64) -> Result<()> {
     let wide = arithmetic_dtype(target.dtype());
     if target.dtype() != wide {
         let total = target.to_dtype(wide)?;
-        return sum(&total, terms, scale, squares).and_then(|()| convert(target, &total, None));
+        return sum(&total, terms, scale).and_then(|()| assign(target, &total));
     }
     let is_in_place = terms[0].id() == target.id();
     // A later term that is the target itself must be read before the target is written.
@@ -112,19 +57,13 @@ pub(super) fn sum(target: &Tensor, terms: &[Tensor], scale: f64, squares: Option
     let others = terms[usize::from(is_in_place)..].iter().map(readable);
     let others = others.collect::<candle_core::Result<Vec<_>>>()?;
     let sum_as = if wide == DType::F64 { sum_as::<f64> } else { sum_as::<f32> };
-    sum_as(target, is_in_place, &others, scale, squares)
+    sum_as(target, is_in_place, &others, scale)
 }
 
-fn sum_as<T: Element + Real>(
-    target: &Tensor,
-    is_in_place: bool,
-    others: &[Tensor],
-    scale: f64,
-    squares: Option<&Tensor>,
-) -> Result<()> {
+fn sum_as<T: Element + Real>(target: &Tensor, is_in_place: bool, others: &[Tensor], scale: f64) -> Result<()> {
     let guards: Vec<_> = others.iter().map(ReadGuard::of).collect();
     let others = guards.iter().map(ReadGuard::values::<T>).collect::<Result<Vec<_>>>()?;
-    let sum_chunk = |(index, chunk): (usize, &mut [T])| {
+    WriteGuard::of(target).values::<T>()?.par_chunks_mut(CHUNK).enumerate().for_each(|(index, chunk)| {
         if !is_in_place {
             chunk.fill(T::constant(0.0));
         }
@@ -134,47 +73,76 @@ fn sum_as<T: Element + Real>(
         if scale != 1.0 {
             chunk.iter_mut().for_each(|value| *value *= T::constant(scale));
         }
-        if squares.is_some() { sum_of_squares(chunk) } else { 0.0 }
-    };
-    edit(target, |target: &mut [T]| {
-        let parts: Vec<f64> = target.par_chunks_mut(CHUNK).enumerate().map(sum_chunk).collect();
-        squares.map_or(Ok(()), |squares| write(squares, &[parts.iter().sum()]))
-    })
+    });
+    Ok(())
 }
 
+pub(super) fn squares(values: &Tensor, sums: &Tensor) -> Result<()> {
+    fn of_blocks<T: Element>(values: &Tensor) -> Result<Vec<f64>> {
+        let guard = ReadGuard::of(values);
+        let blocks = guard.values::<T>()?.par_chunks(BLOCK).with_min_len(CHUNK / BLOCK);
+        Ok(blocks
+            .map(|block| {
+                vectorised(
+                    #[inline(always)]
+                    || sum_of_squares(block),
+                )
+            })
+            .collect())
+    }
+    let wide = values.to_dtype(arithmetic_dtype(values.dtype()))?;
+    write(sums, &if wide.dtype() == DType::F64 { of_blocks::<f64>(&wide)? } else { of_blocks::<f32>(&wide)? })
+}
+
+#[inline(always)]
 fn sum_of_squares<T: Element>(values: &[T]) -> f64 {
     let square = |value: &T| value.to_f64().powi(2);
     // Separate running sums, which the compiler may keep in vector registers.
-    let mut sums = [0.0; 8];
-    let (groups, rest) = values.as_chunks::<8>();
+    let mut sums = [0.0; 16];
+    let (groups, rest) = values.as_chunks::<16>();
     for group in groups {
         sums.iter_mut().zip(group).for_each(|(sum, value)| *sum += square(value));
     }
     sums.into_iter().chain(rest.iter().map(square)).sum()
 }
 
-pub(super) fn checksum(total: &Tensor, source: &Tensor, salt: u32, factor: i64) -> Result<()> {
-    const MIX: u32 = 0x9e37_79b1;
-    let hash_chunk = |(index, chunk): (usize, &[u8])| {
-        let mut weight = ((index * CHUNK) as u32).wrapping_add(salt).wrapping_mul(MIX);
-        let term = |word: u32| {
-            weight = weight.wrapping_add(MIX);
-            u64::from(word) * u64::from(weight | 1)
-        };
-        let (words, rest) = chunk.as_chunks::<4>();
-        let words = words.iter().map(|word| u32::from_le_bytes(*word)).chain(rest.iter().map(|&byte| byte.into()));
-        words.map(term).fold(0, u64::wrapping_add)
-    };
-    let hash = ReadGuard::of(source)
-        .bytes()?
-        .par_chunks(4 * CHUNK)
-        .enumerate()
-        .map(hash_chunk)
-        .reduce(|| 0, u64::wrapping_add);
-    edit(total, |total: &mut [i64]| {
-        total.iter_mut().for_each(|total| *total = total.wrapping_add((hash as i64).wrapping_mul(factor)));
-        Ok(())
-    })
+#[inline(always)]
+fn digest_of(block: &[u8]) -> i64 {
+    let (words, rest) = block.as_chunks::<4>();
+    let term = |word: u32, place: usize| u64::from(word) * u64::from((place as u32).wrapping_mul(0x9e37_79b1) | 1);
+    let mut digest = 0u64;
+    for (place, word) in words.iter().enumerate() {
+        digest = digest.wrapping_add(term(u32::from_le_bytes(*word), place));
+    }
+    for (place, &byte) in (words.len()..).zip(rest) {
+        digest = digest.wrapping_add(term(byte.into(), place));
+    }
+    digest as i64
+}
+
+fn digests_of(values: &Tensor) -> Result<Vec<i64>> {
+    let guard = ReadGuard::of(values);
+    let blocks = guard.bytes()?.par_chunks(BLOCK * values.dtype().size_in_bytes()).with_min_len(CHUNK / BLOCK);
+    Ok(blocks
+        .map(|block| {
+            vectorised(
+                #[inline(always)]
+                || digest_of(block),
+            )
+        })
+        .collect())
+}
+
+pub(super) fn record_digests(values: &Tensor, digests: &Tensor) -> Result<()> {
+    let found = digests_of(values)?;
+    WriteGuard::of(&digests.narrow(0, 0, found.len())?).values()?.copy_from_slice(&found);
+    Ok(())
+}
+
+pub(super) fn compare_digests(values: &Tensor, digests: &Tensor, mismatch: &Tensor) -> Result<()> {
+    let found = digests_of(values)?;
+    let is_same = ReadGuard::of(digests).values::<i64>()?.starts_with(&found);
+    if is_same { Ok(()) } else { write(mismatch, &[1.0]) }
 }
 
 pub(super) fn evaluate<F: Formula>(scalars: Scalars<'_>) -> Result<Vec<f64>> {
@@ -188,21 +156,19 @@ enum Column<'a, A> {
     Written(&'a mut [A]),
 }
 
-pub(super) fn map<A: Element + Real, M: Map<N>, const N: usize>(
-    operands: [Operand<'_>; N],
-    scalars: Scalars<'_>,
-) -> Result<()> {
-    let uniforms: Vec<A> = evaluate::<M>(scalars)?.into_iter().map(A::constant).collect();
+/// `uniforms` are the results of the map's formula.
+pub(super) fn map<A: Element + Real, M: Map<N>, const N: usize>(run: &Run<N>, uniforms: &[f64]) -> Result<()> {
+    let uniforms: Vec<A> = uniforms.iter().copied().map(A::constant).collect();
     // The loop works in place and in one type. Any other operand goes through a copy.
     let mut tensors = Vec::new();
-    for Operand { source, target } in operands {
-        let needs_copy = source.dtype() == A::DTYPE && target.is_some_and(|target| target.id() != source.id());
+    for Operand { source, target } in &run.operands {
+        let needs_copy = source.dtype() == A::DTYPE && target.as_ref().is_some_and(|target| target.id() != source.id());
         let tensor = if needs_copy { source.force_contiguous()? } else { source.to_dtype(A::DTYPE)? };
-        tensors.push((tensor, target));
+        tensors.push((tensor, target.as_ref()));
     }
     with_columns(&tensors, Vec::new(), &|columns| {
         let mut chunks: Vec<Vec<Column<'_, A>>> = Vec::new();
-        chunks.resize_with(operands[0].source.elem_count().div_ceil(CHUNK), Vec::new);
+        chunks.resize_with(tensors[0].0.elem_count().div_ceil(CHUNK), Vec::new);
         for column in columns {
             match column {
                 Column::Read(all) => {
@@ -213,12 +179,19 @@ pub(super) fn map<A: Element + Real, M: Map<N>, const N: usize>(
                 }
             }
         }
-        chunks.par_iter_mut().for_each(|chunk| map_chunk::<A, M, N>(&uniforms, chunk));
+        chunks.par_iter_mut().for_each(|chunk| {
+            vectorised(
+                #[inline(always)]
+                || map_chunk::<A, M, N>(&uniforms, chunk),
+            )
+        });
     })?;
-    tensors.iter().try_for_each(|(result, target)| match target {
-        Some(target) if target.id() != result.id() => convert(target, result, None),
-        _ => Ok(()),
-    })
+    for (result, target) in &tensors {
+        target.filter(|target| target.id() != result.id()).map(|target| assign(target, result)).transpose()?;
+    }
+    let first = tensors[0].1.unwrap_or(&tensors[0].0);
+    run.mirror.iter().try_for_each(|mirror| assign(mirror, first))?;
+    run.digests.iter().try_for_each(|digests| record_digests(first, digests))
 }
 
 /// Locks each tensor in turn, for writing if it has a target, and runs `work` with all of them locked.
@@ -237,11 +210,12 @@ fn with_columns<A: Element>(
         with_columns(rest, locked, work)
     };
     match target {
-        Some(_) => edit(tensor, |values| go_on(Column::Written(values))),
+        Some(_) => go_on(Column::Written(WriteGuard::of(tensor).values()?)),
         None => go_on(Column::Read(ReadGuard::of(tensor).values()?)),
     }
 }
 
+#[inline(always)]
 fn map_chunk<A: Element + Real, M: Map<N>, const N: usize>(uniforms: &[A], columns: &mut [Column<'_, A>]) {
     fn values<'a, A>(column: &'a Column<'_, A>) -> &'a [A] {
         match column {
@@ -250,19 +224,19 @@ fn map_chunk<A: Element + Real, M: Map<N>, const N: usize>(uniforms: &[A], colum
         }
     }
     let len = values(&columns[0]).len();
-    let mut blocks = [[A::constant(0.0); BLOCK]; N];
-    for start in (0..len).step_by(BLOCK) {
-        let count = BLOCK.min(len - start);
-        for (block, column) in blocks.iter_mut().zip(&*columns) {
-            block[..count].copy_from_slice(&values(column)[start..][..count]);
+    let mut stacks = [[A::constant(0.0); STACKED]; N];
+    for start in (0..len).step_by(STACKED) {
+        let count = STACKED.min(len - start);
+        for (stack, column) in stacks.iter_mut().zip(&*columns) {
+            stack[..count].copy_from_slice(&values(column)[start..][..count]);
         }
         for at in 0..count {
-            let results = M::apply(uniforms, std::array::from_fn(|operand| blocks[operand][at]));
-            blocks.iter_mut().zip(results).for_each(|(block, result)| block[at] = result);
+            let results = M::apply(uniforms, std::array::from_fn(|operand| stacks[operand][at]));
+            stacks.iter_mut().zip(results).for_each(|(stack, result)| stack[at] = result);
         }
-        for (block, column) in blocks.iter().zip(&mut *columns) {
+        for (stack, column) in stacks.iter().zip(&mut *columns) {
             if let Column::Written(values) = column {
-                values[start..][..count].copy_from_slice(&block[..count]);
+                values[start..][..count].copy_from_slice(&stack[..count]);
             }
         }
     }

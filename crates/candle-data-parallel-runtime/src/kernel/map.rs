@@ -60,10 +60,34 @@ pub struct Scalars<'a> {
 }
 
 /// One tensor of a [`Map`].
-#[derive(Clone, Copy)]
-pub struct Operand<'a> {
+#[derive(Clone)]
+pub struct Operand {
     /// Where its elements are read.
-    pub source: &'a Tensor,
+    pub source: Tensor,
     /// Where the new ones are written, if anywhere. It may be `source`.
-    pub target: Option<&'a Tensor>,
+    pub target: Option<Tensor>,
+}
+
+/// Equally long tensors that a [`Map`] runs on, which do not overlap each other.
+#[derive(Clone)]
+pub struct Run<const N: usize> {
+    /// The map's arguments and results.
+    pub operands: [Operand; N],
+    /// If given, it becomes a copy of the first operand's target, in its own type.
+    pub mirror: Option<Tensor>,
+    /// If given, these become the [digests](crate::Stream::record_digests) of the first operand's target.
+    pub digests: Option<Tensor>,
+}
+
+impl<const N: usize> Run<N> {
+    /// One without a mirror or digests.
+    pub fn of(operands: [Operand; N]) -> Self {
+        Self { operands, mirror: None, digests: None }
+    }
+
+    /// Each operand's source and target, and then the mirror.
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = Option<&Tensor>> {
+        let operands = self.operands.iter().flat_map(|operand| [Some(&operand.source), operand.target.as_ref()]);
+        operands.chain([self.mirror.as_ref()])
+    }
 }

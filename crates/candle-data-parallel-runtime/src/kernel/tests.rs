@@ -20,12 +20,13 @@ fn a_sum_is_scaled_and_gives_its_squares() -> Result<()> {
     for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
         // More than one block, and more than one chunk.
         let terms = [1f32, 2., 3.].map(|value| Tensor::full(value, 20_001, &device).unwrap().to_dtype(dtype).unwrap());
-        let squares = empty(squares_for(20_001), DType::F64, &device)?;
-        let count = stream.sum(&terms[0], &terms, 0.5, Some(&squares))?;
+        let squares = empty(blocks_in(20_001), DType::F64, &device)?;
+        stream.sum(&terms[0], &terms, 0.5)?;
+        stream.squares(&[(terms[0].clone(), squares.clone())])?;
         let total = empty(1, DType::F64, &device)?;
-        stream.total(&total, &squares.narrow(0, 0, count)?)?;
+        stream.total(&total, &squares)?;
         assert_eq!((values(&terms[0]), values(&total)), (vec![3.0; 20_001], vec![9.0 * 20_001.0]));
-        assert!(stream.sum(&terms[0], &[terms[1].narrow(0, 0, 5)?], 1.0, None).is_err());
+        assert!(stream.sum(&terms[0], &[terms[1].narrow(0, 0, 5)?], 1.0).is_err());
     }
     Ok(())
 }
@@ -34,25 +35,46 @@ fn a_sum_is_scaled_and_gives_its_squares() -> Result<()> {
 fn a_conversion_rounds_to_even_and_obeys_its_condition() -> Result<()> {
     let (stream, device) = stream()?;
     let target = empty(2, DType::BF16, &device)?;
-    stream.convert(&target, &Tensor::new(&[257f32, 259.], &device)?, None)?;
+    stream.convert(&[Conversion::new(target.clone(), Tensor::new(&[257f32, 259.], &device)?)], None)?;
     for (condition, expected) in [(0f64, [256., 260.]), (1., [0., 0.])] {
-        stream.convert(&target, &target.zeros_like()?, Some(&Tensor::new(&[condition], &device)?))?;
+        stream.convert(
+            &[Conversion::new(target.clone(), target.zeros_like()?)],
+            Some(&Tensor::new(&[condition], &device)?),
+        )?;
         assert_eq!(values(&target), expected);
     }
     Ok(())
 }
 
 #[test]
-fn a_checksum_cancels_only_for_the_same_values_in_the_same_order() -> Result<()> {
+fn a_digest_matches_only_for_the_same_values_in_the_same_order() -> Result<()> {
     let (stream, device) = stream()?;
     for dtype in [DType::U8, DType::BF16, DType::F32, DType::F64, DType::I64] {
         for (other, is_equal) in [([1u8, 2, 3], true), ([2, 1, 3], false), ([1, 2, 4], false)] {
-            let total = Tensor::zeros(1, DType::I64, &device)?;
-            stream.checksum(&total, &Tensor::new(&[1u8, 2, 3], &device)?.to_dtype(dtype)?, 7, 1)?;
-            stream.checksum(&total, &Tensor::new(&other, &device)?.to_dtype(dtype)?, 7, -1)?;
-            assert_eq!(total.to_vec1::<i64>()? == [0], is_equal, "{dtype:?} {other:?}");
+            let digests = Tensor::zeros(1, DType::I64, &device)?;
+            let mismatch = Tensor::zeros(1, DType::F64, &device)?;
+            let run = |values: &[u8; 3]| {
+                Ok::<_, crate::Error>([(Tensor::new(values, &device)?.to_dtype(dtype)?, digests.clone())])
+            };
+            stream.record_digests(&run(&[1, 2, 3])?, &mismatch)?;
+            stream.compare_digests(&run(&other)?, &mismatch)?;
+            assert_eq!(values(&mismatch) == [0.0], is_equal, "{dtype:?} {other:?}");
         }
     }
+    Ok(())
+}
+
+#[test]
+fn one_call_converts_more_runs_than_a_launch_holds_at_any_alignment() -> Result<()> {
+    let (stream, device) = stream()?;
+    let source = Tensor::arange(0f32, 20_100., &device)?;
+    let target = Tensor::zeros(20_100, DType::F64, &device)?;
+    let run = |len: usize| {
+        let part = |all: &Tensor| all.narrow(0, len * len.saturating_sub(1) / 2, len).unwrap();
+        Conversion::new(part(&target), part(&source))
+    };
+    stream.convert(&(0..=200).map(run).collect::<Vec<_>>(), None)?;
+    assert_eq!(values(&target), values(&source));
     Ok(())
 }
 
@@ -84,8 +106,19 @@ fn a_map_writes_its_targets_and_nothing_else() -> Result<()> {
         let y = Tensor::from_vec([2f32, 4., 6.].repeat(6001), 18_003, &device)?;
         let elsewhere = empty(18_003, dtype, &device)?;
         for target in [&elsewhere, &x] {
-            let operands = [Operand { source: &x, target: Some(target) }, Operand { source: &y, target: None }];
-            stream.map::<Example, 2>(operands, scalars)?;
+            let operands = [
+                Operand { source: x.clone(), target: Some(target.clone()) },
+                Operand { source: y.clone(), target: None },
+            ];
+            let mirror = empty(18_003, DType::BF16, &device)?;
+            let digests = empty(blocks_in(18_003), DType::I64, &device)?;
+            stream.map::<Example, 2>(
+                &[Run { operands, mirror: Some(mirror.clone()), digests: Some(digests.clone()) }],
+                scalars,
+            )?;
+            let mismatch = Tensor::zeros(1, DType::F64, &device)?;
+            stream.compare_digests(&[(target.clone(), digests)], &mismatch)?;
+            assert_eq!((values(&mirror), values(&mismatch)), (values(target), vec![0.0]));
             assert_eq!((values(target), values(&y)), ([15., 22., 16.].repeat(6001), [2., 4., 6.].repeat(6001)));
         }
     }
