@@ -4,13 +4,17 @@
 //! some of its layers have a wrong gradient. Those are replaced here, and the rest is re-exported. A replaced
 //! type dereferences to the original where it wraps one. The fused operations have first derivatives only.
 
+mod attend;
 pub mod attention;
 pub mod batch_norm;
 pub mod conv;
 mod cross_entropy;
 mod dropout;
+pub mod embedding;
+mod feed_forward;
 mod graph;
 pub mod group_norm;
+mod indices;
 mod kernel;
 pub mod kv_cache;
 pub mod layer_norm;
@@ -21,6 +25,7 @@ mod norm;
 pub mod ops;
 mod pooling;
 mod pretrained;
+mod product;
 #[doc(hidden)]
 pub mod replay;
 pub mod rnn;
@@ -34,9 +39,12 @@ pub use crate::conv::{
     Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, conv_transpose1d, conv_transpose1d_no_bias, conv_transpose2d,
     conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias,
 };
+pub use crate::embedding::{Embedding, embedding};
+pub use crate::feed_forward::FeedForward;
 #[doc(hidden)]
 pub use crate::graph::{MapTensors, TensorMap};
 pub use crate::group_norm::{GroupNorm, group_norm};
+pub use crate::kernel::Kernels;
 pub use crate::layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use crate::linear::{Linear, linear, linear_b, linear_no_bias};
 pub use crate::ops::Dropout;

@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor, bail};
 use runtime::kernel::arithmetic_dtype;
 
-pub use crate::cross_entropy::{IGNORE, cross_entropy};
+pub use crate::cross_entropy::{IGNORE, cross_entropy, linear_cross_entropy};
 use crate::graph::{attach, if_tracked};
 use crate::kernel::check_float;
 

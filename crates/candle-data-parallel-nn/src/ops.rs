@@ -3,6 +3,7 @@
 use candle_core::{Result, Tensor};
 pub use candle_nn::ops::*;
 
+pub use crate::attend::{Attention, attention, self_attention};
 pub use crate::dropout::{Dropout, dropout};
 use crate::graph::refuse_tracked;
 pub use crate::norm::{layer_norm, rms_norm};

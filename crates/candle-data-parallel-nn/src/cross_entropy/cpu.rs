@@ -1,42 +1,46 @@
-use candle_core::{Result, Tensor};
-use rayon::prelude::*;
+use candle_core::{Device, Result, Tensor};
 
-use super::IGNORE;
-use crate::kernel::{Float, ReadGuard, from_rows, rows_of, sum, widened};
-use crate::softmax::cpu::{exponentials, largest};
+use super::Rows;
+use crate::kernel::cpu::{Float, WriteGuard, each_row, exponentiate, scale, sum};
 
-/// Each row's loss, in the arithmetic type.
-pub(super) fn losses<A: Float>(scores: &Tensor, targets: &Tensor) -> Result<Tensor> {
-    let (rows, width) = rows_of(scores)?;
-    let wide = widened::<A>(scores)?;
-    let guard = ReadGuard::of(&wide);
-    let loss = |(row, target): (&[A], u32)| {
-        if target == IGNORE {
-            return A::zero();
-        }
-        let largest = largest(row);
-        sum(width, |i| (row[i] - largest).exp()).ln() - (row[target as usize] - largest)
+pub(super) fn rows<A: Float>(rows: Rows<'_>) -> Result<()> {
+    let Rows { scores, classes, targets, losses, of_scores, factor } = rows;
+    let factor = factor.map_or(Ok(A::one()), Tensor::to_scalar::<A>)?;
+    let targets = targets.to_vec1::<u32>()?;
+    let is_in_place = of_scores.is_some_and(|of_scores| of_scores.id() == scores.id());
+    let own = if is_in_place || scores.dtype() != A::DTYPE {
+        scores.to_dtype(A::DTYPE)?
+    } else {
+        scores.force_contiguous()?
     };
-    let all =
-        guard.values::<A>()?.par_chunks(width).zip(targets.to_vec1::<u32>()?).with_min_len((16 << 10) / width + 1);
-    Tensor::from_vec(all.map(loss).collect(), rows, scores.device())
+    let found = each_row(
+        WriteGuard::of(&own).values()?,
+        classes,
+        #[inline(always)]
+        |row, values: &mut [A]| {
+            let target = targets[row] as usize;
+            let Some(&picked) = values.get(target) else {
+                values.fill(A::zero());
+                return A::zero();
+            };
+            let (largest, total) = exponentiate(values);
+            scale(values, factor / total);
+            values[target] -= factor;
+            total.ln() - (picked - largest)
+        },
+    );
+    if let Some(losses) = losses {
+        WriteGuard::of(losses).values()?.copy_from_slice(&found);
+    }
+    match of_scores.filter(|_| !is_in_place) {
+        Some(of_scores) => of_scores.slice_set(&own.to_dtype(of_scores.dtype())?, 0, 0),
+        None => Ok(()),
+    }
 }
 
-/// `gradient` is that of the mean over `counted` rows.
-pub(super) fn backward<A: Float>(scores: &Tensor, targets: &Tensor, gradient: &Tensor, counted: f64) -> Result<Tensor> {
-    let (_, width) = rows_of(scores)?;
-    let scale = widened::<A>(gradient)?.to_scalar::<A>()? / A::from_f64(counted);
-    let targets = targets.to_vec1::<u32>()?;
-    let wide = widened::<A>(scores)?;
-    let guard = ReadGuard::of(&wide);
-    let values = guard.values::<A>()?;
-    from_rows(scores.shape(), scores.dtype(), |row, out: &mut [A]| {
-        if targets[row] == IGNORE {
-            return;
-        }
-        let scores = &values[row * width..][..width];
-        let factor = scale / exponentials(scores, largest(scores), out);
-        out.iter_mut().for_each(|out| *out *= factor);
-        out[targets[row] as usize] -= scale;
-    })
+pub(super) fn mean<A: Float>(losses: &Tensor, targets: &Tensor, classes: usize) -> Result<(Tensor, Tensor)> {
+    let counted = targets.to_vec1::<u32>()?.into_iter().filter(|&target| (target as usize) < classes).count();
+    let counted = A::from_f64(counted.max(1) as f64);
+    let scalar = |value: A| Tensor::new(value, &Device::Cpu);
+    Ok((scalar(sum(&losses.to_vec1::<A>()?) / counted)?, scalar(counted.recip())?))
 }

@@ -1,34 +1,37 @@
 #![allow(unsafe_code)]
 
 use candle_core::{Result, Tensor};
+use runtime::empty;
 
-use crate::kernel::Argument::{Count, Float, Values};
-use crate::kernel::{Kernel, ROWS, arithmetic_dtype, blocks_for_rows, empty_like, packed, rows_of};
+use super::Rows;
+use crate::kernel::cuda::Argument::{Count, Optional, Values};
+use crate::kernel::cuda::{Kernel, Launch, ROWS, over_rows};
 
 static KERNEL: Kernel = Kernel::new(&[ROWS, include_str!("kernel.cu")]);
 
-pub(super) fn losses(scores: &Tensor, targets: &Tensor) -> Result<Tensor> {
-    let (rows, width) = rows_of(scores)?;
-    let losses = runtime::empty(rows, arithmetic_dtype(scores.dtype()), scores.device())?;
-    let arguments = [Values(&losses), Values(&packed(scores)?), Values(targets), Count(rows), Count(width)];
-    // SAFETY: the signature of `losses`; there is a `u32` target for each row, and the kernel bounds it.
-    unsafe { KERNEL.launch("losses", scores, blocks_for_rows(rows), &arguments)? };
-    Ok(losses)
+pub(super) fn rows(rows: Rows<'_>) -> Result<()> {
+    let Rows { scores, classes, targets, losses, of_scores, factor } = rows;
+    let (count, stride) = scores.dims2()?;
+    let arguments = [
+        Optional(losses),
+        Optional(of_scores),
+        Values(scores),
+        Values(targets),
+        Optional(factor),
+        Count(count),
+        Count(classes),
+        Count(stride),
+    ];
+    // SAFETY: the signature of `rows`; there is a `u32` target for each row, and the kernel bounds it.
+    Ok(unsafe { KERNEL.launch("rows", &over_rows(scores, count, stride), &arguments) }?)
 }
 
-pub(super) fn backward(scores: &Tensor, targets: &Tensor, gradient: &Tensor, counted: f64) -> Result<Tensor> {
-    let (rows, width) = rows_of(scores)?;
-    let of_scores = empty_like(scores)?;
-    let arguments = [
-        Values(&of_scores),
-        Values(&packed(scores)?),
-        Values(targets),
-        Values(gradient),
-        Count(rows),
-        Count(width),
-        Float(counted),
-    ];
-    // SAFETY: the signature of `backward`; the loss's gradient is one value of the scores' type.
-    unsafe { KERNEL.launch("backward", scores, blocks_for_rows(rows), &arguments)? };
-    Ok(of_scores)
+pub(super) fn mean(losses: &Tensor, targets: &Tensor, classes: usize) -> Result<(Tensor, Tensor)> {
+    let mean = empty((), losses.dtype(), losses.device())?;
+    let share = empty((), losses.dtype(), losses.device())?;
+    let arguments =
+        [Values(&mean), Values(&share), Values(losses), Values(targets), Count(losses.elem_count()), Count(classes)];
+    // SAFETY: the signature of `mean`; there is a `u32` target for each loss.
+    unsafe { KERNEL.launch("mean", &Launch::new(losses, 1), &arguments)? };
+    Ok((mean, share))
 }

@@ -1,27 +1,31 @@
-// scores and their gradient are [rows, n]; targets and losses are [rows]. A target of n or more is ignored.
-
-extern "C" __global__ void losses(A* losses, const T* scores, const unsigned* targets, u64 rows, u64 n) {
+// scores and their gradient are [rows, stride], with n classes; targets and losses are [rows]. A target of n or more
+// is ignored. losses, of_scores and factor may each be null, and of_scores may be scores.
+KERNEL rows(A* losses, T* of_scores, const T* scores, const u32* targets, const A* factor, u64 rows, u64 n, u64 stride) {
+    A scale = factor ? *factor : 1;
     EACH_ROW(row, rows) {
-        const T* in = scores + row * n;
-        A largest, sum, loss = 0;
-        if (targets[row] < n) {
-            exponentials(in, n, largest, sum);
-            loss = log(sum) - (load(in[targets[row]]) - largest);
+        const T* in = scores + row * stride;
+        u64 target = targets[row];
+        bool counts = target < n;
+        A picked = counts ? load(in[target]) : 0, largest, sum;
+        exponentials(in, n, largest, sum);
+        if (losses && threadIdx.x % ROW_THREADS == 0) losses[row] = counts ? log(sum) - (picked - largest) : 0;
+        if (!of_scores) continue;
+        A weight = scale / sum;
+        EACH_PACK(i, stride) {
+            Values values = scores_at(in, i, n);
+            UNROLLED(lane, V) values[lane] = exponential(values[lane] - largest) * weight;
+            if (target - i < V) UNROLLED(lane, V) values[lane] -= i + lane == target ? scale : 0;
+            store_pack(of_scores + row * stride + i, counts ? values : Values{});
         }
-        if (threadIdx.x % 32 == 0) losses[row] = loss;
     }
 }
 
-// gradient is one value: that of the mean over `counted` rows.
-extern "C" __global__ void backward(T* of_scores, const T* scores, const unsigned* targets, const T* gradient, u64 rows, u64 n,
-                                    f64 counted) {
-    A scale = load(*gradient) / (A)counted;
-    EACH_ROW(row, rows) {
-        const T* in = scores + row * n;
-        u64 target = targets[row];
-        A largest, sum;
-        exponentials(in, n, largest, sum);
-        A inverse = 1 / sum;
-        EACH_COLUMN(i, n) store(of_scores + row * n + i, target < n ? (exp(load(in[i]) - largest) * inverse - (i == target)) * scale : 0);
-    }
+// One block. share is one over the number of rows that count.
+KERNEL mean(A* mean, A* share, const A* losses, const u32* targets, u64 rows, u64 n) {
+    f64 sum = 0;
+    u64 counted = 0;
+    EACH(row, rows) sum += losses[row], counted += targets[row] < n;
+    sum = block_sum(sum);
+    counted = max(block_sum(counted), 1ull);
+    if (threadIdx.x == 0) *mean = sum / counted, *share = 1.0 / counted;
 }

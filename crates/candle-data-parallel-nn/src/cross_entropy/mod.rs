@@ -2,54 +2,110 @@
 
 mod cpu;
 mod cuda;
+mod linear;
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
+use runtime::empty;
 
+pub use self::linear::linear_cross_entropy;
 use crate::graph::attach;
-use crate::kernel::{check_float, dispatch};
+use crate::indices::{as_u32, first_refused};
+use crate::kernel::{Kernels, arithmetic_dtype, check_float, dispatch, empty_like, packed};
 
-/// A target that [`cross_entropy`] leaves out of the mean, as it does -100 in `i64`.
+/// A target that both cross-entropies leave out of the mean, as they do -100 in `i64`.
 pub const IGNORE: u32 = u32::MAX;
 
-/// The targets as `u32`, checked on the host, because a kernel could not report a bad one.
-fn checked(target: &Tensor, classes: usize) -> Result<Vec<u32>> {
-    if !target.dtype().is_int() {
-        bail!("cross_entropy needs targets of an integer type, and got {:?}: pass each row's class", target.dtype());
+/// One pass over `[rows, classes or more]` scores. A target that is no class is ignored.
+struct Rows<'a> {
+    scores: &'a Tensor,
+    classes: usize,
+    targets: &'a Tensor,
+    /// If given, each row's loss goes here, in the arithmetic type.
+    losses: Option<&'a Tensor>,
+    /// If given, the gradient of each row's loss goes here, with zeros past the classes. It may be `scores`.
+    of_scores: Option<&'a Tensor>,
+    /// One value in the arithmetic type, which multiplies that gradient.
+    factor: Option<&'a Tensor>,
+}
+
+/// The targets as flat `u32`s on the device of `like`.
+fn checked(targets: &Tensor, classes: usize, like: &Tensor) -> Result<Tensor> {
+    if !targets.dtype().is_int() {
+        bail!("cross_entropy needs targets of an integer type, and got {:?}: pass each row's class", targets.dtype());
     }
-    let ignored = if target.dtype() == DType::U32 { i64::from(IGNORE) } else { -100 };
-    let values =
-        runtime::transfer(target, &Device::Cpu, runtime::Route::Direct)?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
-    let class = |(row, value): (usize, i64)| match u32::try_from(value) {
-        _ if value == ignored => Ok(IGNORE),
-        Ok(class) if (class as usize) < classes => Ok(class),
-        _ => bail!("cross_entropy's target in row {row} is {value}, but the scores have {classes} classes"),
-    };
-    values.into_iter().enumerate().map(class).collect()
+    let ignored = if targets.dtype() == DType::U32 { i64::from(IGNORE) } else { -100 };
+    if let Some((row, value)) =
+        first_refused(targets, |value| value == ignored || (0..classes as i64).contains(&value))?
+    {
+        bail!("cross_entropy's target in row {row} is {value}, but the scores have {classes} classes");
+    }
+    as_u32(targets, like.device())
+}
+
+/// The mean of the `losses` that count, and one over their number.
+fn mean(losses: &Tensor, targets: &Tensor, classes: usize) -> Result<(Tensor, Tensor)> {
+    dispatch!(losses, mean(losses, targets, classes))
+}
+
+/// The definition, in candle's own operations.
+fn plain(scores: &Tensor, targets: &Tensor, classes: usize) -> Result<Tensor> {
+    let wide = scores.to_dtype(arithmetic_dtype(scores.dtype()))?;
+    let counts = targets.lt(classes as u32)?;
+    let picks = counts.where_cond(targets, &targets.zeros_like()?)?.unsqueeze(1)?;
+    let losses = candle_nn::ops::log_softmax(&wide, 1)?.contiguous()?.gather(&picks, 1)?.squeeze(1)?.neg()?;
+    let count = counts.to_dtype(wide.dtype())?.sum_all()?.maximum(1.0)?;
+    counts.where_cond(&losses, &losses.zeros_like()?)?.sum_all()? / count
 }
 
 /// The mean loss of `[rows, classes]` scores against `[rows]` classes, in the scores' type. With no target but
-/// [`IGNORE`] it is 0. The host waits to read targets that are on a GPU; they may also be left on the CPU.
+/// [`IGNORE`] it is 0. The host waits to check targets that were made on a GPU, and not those of a batch in host memory.
 pub fn cross_entropy(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
     if inp.device().is_metal() {
         return candle_nn::loss::cross_entropy(inp, target);
     }
-    check_float("cross_entropy", inp)?;
-    let (&[rows, classes], &[targets]) = (inp.dims(), target.dims()) else {
+    in_full_precision(inp, target)?.to_dtype(inp.dtype())
+}
+
+fn in_full_precision(scores: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    check_float("cross_entropy", scores)?;
+    let (&[rows, classes], &[count]) = (scores.dims(), targets.dims()) else {
         bail!(
             "cross_entropy needs [rows, classes] scores and [rows] targets, and got {:?} and {:?}",
-            inp.dims(),
-            target.dims()
+            scores.dims(),
+            targets.dims()
         )
     };
-    if rows != targets || classes == 0 {
-        bail!("cross_entropy got {targets} targets for scores of shape {:?}: pass one for each row", inp.dims());
+    if rows != count || classes == 0 {
+        bail!("cross_entropy got {count} targets for scores of shape {:?}: pass one for each row", scores.dims());
     }
-    let targets = checked(target, classes)?;
-    let counted = targets.iter().filter(|&&target| target != IGNORE).count().max(1) as f64;
-    let targets =
-        runtime::transfer(&Tensor::from_vec(targets, rows, &Device::Cpu)?, inp.device(), runtime::Route::Direct)?;
-    let loss = (dispatch!(inp, losses(inp, &targets))?.sum_all()? / counted)?.to_dtype(inp.dtype())?;
-    attach("cross_entropy", loss, [inp], move |[scores], _, gradient| {
-        Ok([Some(dispatch!(scores, backward(scores, &targets, gradient, counted))?)])
+    let targets = checked(targets, classes, scores)?;
+    if !Kernels::CrossEntropy.run_on(scores.device()) {
+        return plain(scores, &targets, classes);
+    }
+    let losses = empty(rows, arithmetic_dtype(scores.dtype()), scores.device())?;
+    let forward = Rows {
+        scores: &packed(scores)?,
+        classes,
+        targets: &targets,
+        losses: Some(&losses),
+        of_scores: None,
+        factor: None,
+    };
+    dispatch!(scores, rows(forward))?;
+    let (loss, share) = mean(&losses, &targets, classes)?;
+    attach("cross_entropy", loss, [scores], move |[scores], _, gradient| {
+        let scores = &packed(scores)?;
+        let of_scores = empty_like(scores)?;
+        let factor = (gradient * &share)?;
+        let backward = Rows {
+            scores,
+            classes,
+            targets: &targets,
+            losses: None,
+            of_scores: Some(&of_scores),
+            factor: Some(&factor),
+        };
+        dispatch!(scores, rows(backward))?;
+        Ok([Some(of_scores)])
     })
 }

@@ -3,10 +3,11 @@
 use candle_core::{Result, Tensor};
 
 use super::Mask;
-use crate::kernel::Argument::{Count, Float, Values};
-use crate::kernel::{Kernel, blocks_for_elements, empty_like, packed};
+use crate::kernel::cuda::Argument::{Count, Float, Values};
+use crate::kernel::cuda::{Kernel, ROWS, lanes, over_packs};
+use crate::kernel::{empty_like, packed};
 
-static KERNEL: Kernel = Kernel::new(&[include_str!("kernel.cu")]);
+static KERNEL: Kernel = Kernel::new(&[ROWS, include_str!("kernel.cu")]);
 
 pub(super) fn apply(mask: Mask, x: &Tensor) -> Result<Tensor> {
     let y = empty_like(x)?;
@@ -15,6 +16,6 @@ pub(super) fn apply(mask: Mask, x: &Tensor) -> Result<Tensor> {
     let arguments =
         [Values(&y), Values(&packed(x)?), Count(len), key, Count(mask.threshold as usize), Float(mask.scale)];
     // SAFETY: the signature of `apply`, with two tensors of `len` elements.
-    unsafe { KERNEL.launch("apply", x, blocks_for_elements(len), &arguments)? };
+    unsafe { KERNEL.launch("apply", &over_packs(x, len, lanes(x, len)), &arguments)? };
     Ok(y)
 }

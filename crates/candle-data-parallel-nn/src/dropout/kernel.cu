@@ -8,7 +8,11 @@ __device__ u64 mix(u64 value) {
     return value ^ value >> 31;
 }
 
-extern "C" __global__ void apply(T* y, const T* x, u64 n, f64 key_bits, u64 threshold, f64 scale) {
+KERNEL apply(T* y, const T* x, u64 n, f64 key_bits, u64 threshold, f64 scale) {
     u64 key = __double_as_longlong(key_bits);
-    EACH(i, n) store(y + i, load(x[i]) * (mix(key + i) >> 32 >= threshold ? (A)scale : 0));
+    EACH(pack, n / V) {
+        Values values = pack_at(x + pack * V);
+        UNROLLED(lane, V) values[lane] *= mix(key + pack * V + lane) >> 32 >= threshold ? (A)scale : 0;
+        store_pack(y + pack * V, values);
+    }
 }

@@ -4,38 +4,49 @@
 mod cpu;
 mod cuda;
 
-use candle_core::{ModuleT, Result, Tensor, bail};
+use candle_core::{DType, Device, ModuleT, Result, Tensor, bail};
 
 use crate::graph::attach;
-use crate::kernel::{check_float, dispatch};
+use crate::kernel::{Kernels, check_float, dispatch};
 use crate::replay;
 
 #[derive(Clone, Copy)]
-struct Mask {
-    key: u64,
-    /// An element is dropped if the high half of its hash is below this.
-    threshold: u32,
-    scale: f64,
+pub(crate) struct Mask {
+    pub key: u64,
+    /// An element is dropped if 32 bits of its hash are below this.
+    pub threshold: u32,
+    pub scale: f64,
+}
+
+impl Mask {
+    /// The thread's next mask, unless nothing is to be dropped. An error calls the probability `what`.
+    pub fn draw(what: &str, probability: f32) -> Result<Option<Self>> {
+        if !(0.0..1.0).contains(&probability) {
+            bail!("{what} has to be in [0, 1), got {probability}");
+        }
+        let probability = f64::from(probability);
+        let threshold = (probability * 2f64.powi(32)) as u32;
+        Ok((probability > 0.0).then(|| Self { key: replay::draw(), threshold, scale: 1.0 / (1.0 - probability) }))
+    }
+
+    pub fn apply(self, x: &Tensor) -> Result<Tensor> {
+        if !Kernels::Dropout.run_on(x.device()) {
+            let factors = self.apply(&Tensor::ones(x.shape(), DType::F32, &Device::Cpu)?)?;
+            return x * factors.to_dtype(x.dtype())?.to_device(x.device())?;
+        }
+        attach("dropout", dispatch!(x, apply(self, x))?, [x], move |_, _, gradient| {
+            Ok([Some(dispatch!(gradient, apply(self, gradient))?)])
+        })
+    }
 }
 
 /// Zeroes each element with probability `drop_p`, and scales the others up to keep the mean.
 pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
-    if !(0.0..1.0).contains(&drop_p) {
-        bail!("dropout probability has to be in [0, 1), got {drop_p}");
-    }
     if xs.device().is_metal() {
         return candle_nn::ops::dropout(xs, drop_p);
     }
     check_float("dropout", xs)?;
-    if drop_p == 0.0 {
-        return Ok(xs.clone());
-    }
-    let probability = f64::from(drop_p);
-    let mask =
-        Mask { key: replay::draw(), threshold: (probability * 2f64.powi(32)) as u32, scale: 1.0 / (1.0 - probability) };
-    attach("dropout", dispatch!(xs, apply(mask, xs))?, [xs], move |_, _, gradient| {
-        Ok([Some(dispatch!(gradient, apply(mask, gradient))?)])
-    })
+    Mask::draw("dropout probability", drop_p)?.map_or(Ok(xs.clone()), |mask| mask.apply(xs))
 }
 
 /// [`dropout`] as a layer. Under a trainer its masks follow `seed`, and under a wrapper `set_seed`.

@@ -1,32 +1,40 @@
 use candle_core::{Result, Tensor};
 
 use super::Norm;
-use crate::kernel::{Float, ReadGuard, from_rows, rows_of, sum, widened};
-use crate::linear::column_sums;
+use crate::kernel::cpu::{Float, ReadGuard, bias_or_zeros, each_row, from_rows, sum, sum_pairs, sum_rows, widened};
+use crate::kernel::rows_of;
 
 /// A row's mean, and one over its deviation.
+#[inline(always)]
 fn statistics<A: Float>(norm: Norm, x: &[A]) -> (A, A) {
     let count = A::from_f64(x.len() as f64);
-    let mean = if norm.remove_mean { sum(x.len(), |i| x[i]) / count } else { A::zero() };
-    let variance = sum(x.len(), |i| (x[i] - mean) * (x[i] - mean)) / count;
+    let mean = if norm.remove_mean { sum(x) / count } else { A::zero() };
+    let variance = sum_pairs(x, x, |x, _| (x - mean) * (x - mean)) / count;
     (mean, (variance + A::from_f64(norm.eps)).sqrt().recip())
 }
 
 pub(super) fn forward<A: Float>(norm: Norm, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     let (_, width) = rows_of(x)?;
     let weight: Vec<A> = widened::<A>(weight)?.to_vec1()?;
-    let bias = bias.map_or(Ok(vec![A::zero(); width]), |bias| widened::<A>(bias)?.to_vec1())?;
+    let bias = bias_or_zeros::<A>(bias, width)?;
     let wide = widened::<A>(x)?;
     let guard = ReadGuard::of(&wide);
     let values = guard.values::<A>()?;
-    from_rows(x.shape(), x.dtype(), |row, out: &mut [A]| {
-        let x = &values[row * width..][..width];
-        let (mean, scale) = statistics(norm, x);
-        (0..width).for_each(|i| out[i] = (x[i] - mean) * scale * weight[i] + bias[i]);
-    })
+    from_rows(
+        x.shape(),
+        x.dtype(),
+        #[inline(always)]
+        |row, out: &mut [A]| {
+            let x = &values[row * width..][..width];
+            let (mean, scale) = statistics(norm, x);
+            for (((out, &x), &weight), &bias) in out.iter_mut().zip(x).zip(&weight).zip(&bias) {
+                *out = (x - mean) * scale * weight + bias;
+            }
+        },
+    )
 }
 
-/// The gradients of the input, and of the weight if that `is_trained`.
+/// The gradient of the input, and if the norm `is_trained`, that of the weight followed by that of the bias.
 pub(super) fn backward<A: Float>(
     norm: Norm,
     x: &Tensor,
@@ -34,7 +42,7 @@ pub(super) fn backward<A: Float>(
     gradient: &Tensor,
     is_trained: bool,
 ) -> Result<(Tensor, Option<Tensor>)> {
-    let (_, width) = rows_of(x)?;
+    let (rows, width) = rows_of(x)?;
     let count = A::from_f64(width as f64);
     let weight: Vec<A> = widened::<A>(weight)?.to_vec1()?;
     let wide = [widened::<A>(x)?, widened::<A>(gradient)?];
@@ -42,20 +50,41 @@ pub(super) fn backward<A: Float>(
     let values = guards[0].values::<A>()?;
     let gradients = guards[1].values::<A>()?;
     let row_of = |row: usize| (&values[row * width..][..width], &gradients[row * width..][..width]);
-    let of_x = from_rows(x.shape(), x.dtype(), |row, out: &mut [A]| {
-        let (x, gradient) = row_of(row);
-        let (mean, scale) = statistics(norm, x);
-        let shift = if norm.remove_mean { sum(width, |i| gradient[i] * weight[i]) / count } else { A::zero() };
-        let slope = sum(width, |i| gradient[i] * weight[i] * (x[i] - mean) * scale) / count;
-        (0..width).for_each(|i| out[i] = (gradient[i] * weight[i] - shift - (x[i] - mean) * scale * slope) * scale);
-    })?;
-    let of_weight = || {
-        let terms = from_rows(x.shape(), A::DTYPE, |row, out: &mut [A]| {
+    let mut of_x = vec![A::zero(); rows * width];
+    let all_statistics = each_row(
+        &mut of_x,
+        width,
+        #[inline(always)]
+        |row, out: &mut [A]| {
             let (x, gradient) = row_of(row);
             let (mean, scale) = statistics(norm, x);
-            (0..width).for_each(|i| out[i] = gradient[i] * (x[i] - mean) * scale);
-        })?;
-        column_sums(&terms)?.to_dtype(x.dtype())
+            for ((out, &gradient), &weight) in out.iter_mut().zip(gradient).zip(&weight) {
+                *out = gradient * weight;
+            }
+            let shift = if norm.remove_mean { sum(out) / count } else { A::zero() };
+            let slope = sum_pairs(out, x, |scaled, x| scaled * (x - mean)) / count * scale * scale;
+            for (out, &x) in out.iter_mut().zip(x) {
+                *out = (*out - shift - (x - mean) * slope) * scale;
+            }
+            (mean, scale)
+        },
+    );
+    let of_weights = || {
+        let sums = sum_rows(
+            all_statistics.len(),
+            2 * width,
+            #[inline(always)]
+            |row, sums: &mut [A]| {
+                let (x, gradient) = row_of(row);
+                let (mean, scale) = all_statistics[row];
+                let (of_weight, of_bias) = sums.split_at_mut(width);
+                for (((of_weight, of_bias), &x), &gradient) in of_weight.iter_mut().zip(of_bias).zip(x).zip(gradient) {
+                    *of_weight += gradient * (x - mean) * scale;
+                    *of_bias += gradient;
+                }
+            },
+        );
+        sums?.to_dtype(x.dtype())
     };
-    Ok((of_x, is_trained.then(of_weight).transpose()?))
+    Ok((Tensor::from_vec(of_x, x.shape(), x.device())?.to_dtype(x.dtype())?, is_trained.then(of_weights).transpose()?))
 }

@@ -4,12 +4,19 @@ use candle_core::{Result, Tensor};
 use runtime::empty;
 
 use super::Norm;
-use crate::kernel::Argument::{Count, Float, Optional, Values};
-use crate::kernel::{
-    Kernel, ROWS, arithmetic_dtype, blocks_for_elements, blocks_for_rows, empty_like, packed, rows_of, runs_for,
-};
+use crate::kernel::cuda::Argument::{Count, Float, Optional, Values};
+use crate::kernel::cuda::{COLUMNS, FULL_GRID, Kernel, Launch, ROWS, THREADS, lanes, over_rows};
+use crate::kernel::{arithmetic_dtype, empty_like, packed, rows_of};
+use crate::product::cuda::finish_sums;
 
-static KERNEL: Kernel = Kernel::new(&[ROWS, include_str!("kernel.cu")]);
+static KERNEL: Kernel = Kernel::new(&[ROWS, COLUMNS, include_str!("kernel.cu")]);
+
+/// The most rows that a block of `backward` takes.
+const LONGEST_RUN: usize = 128;
+
+fn with_constants(launch: Launch<'_>, norm: Norm) -> Launch<'_> {
+    launch.with("REMOVES_MEAN", norm.remove_mean).with("LONGEST_RUN", LONGEST_RUN)
+}
 
 pub(super) fn forward(norm: Norm, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     let (rows, width) = rows_of(x)?;
@@ -23,10 +30,9 @@ pub(super) fn forward(norm: Norm, x: &Tensor, weight: &Tensor, bias: Option<&Ten
         Count(rows),
         Count(width),
         Float(norm.eps),
-        Count(norm.remove_mean.into()),
     ];
     // SAFETY: the signature of `forward`; `Norm::apply` gave the weight and bias the input's width and type.
-    unsafe { KERNEL.launch("forward", x, blocks_for_rows(rows), &arguments)? };
+    unsafe { KERNEL.launch("forward", &with_constants(over_rows(x, rows, width), norm), &arguments)? };
     Ok(y)
 }
 
@@ -38,31 +44,24 @@ pub(super) fn backward(
     is_trained: bool,
 ) -> Result<(Tensor, Option<Tensor>)> {
     let (rows, width) = rows_of(x)?;
-    let x = packed(x)?;
-    let wide = arithmetic_dtype(x.dtype());
-    let of_x = empty_like(&x)?;
-    let statistics = empty((rows, 2), wide, x.device())?;
+    let run = (rows / FULL_GRID + 1).next_multiple_of(THREADS / 32).min(LONGEST_RUN);
+    let blocks = rows.div_ceil(run);
+    let of_x = empty_like(x)?;
+    let partial =
+        is_trained.then(|| empty((blocks, 2 * width), arithmetic_dtype(x.dtype()), x.device())).transpose()?;
     let arguments = [
         Values(&of_x),
-        Values(&statistics),
-        Values(&x),
+        Optional(partial.as_ref()),
+        Values(&packed(x)?),
         Values(&packed(weight)?),
         Values(gradient),
         Count(rows),
         Count(width),
         Float(norm.eps),
-        Count(norm.remove_mean.into()),
+        Count(run),
     ];
+    let launch = with_constants(Launch::new(x, blocks).with("V", lanes(x, width)), norm);
     // SAFETY: the signature of `backward`; a gradient has the shape and type of its tensor.
-    unsafe { KERNEL.launch("backward", &x, blocks_for_rows(rows), &arguments)? };
-    if !is_trained {
-        return Ok((of_x, None));
-    }
-    let runs = runs_for(rows);
-    let sums = empty((runs, width), wide, x.device())?;
-    let arguments =
-        [Values(&sums), Values(&statistics), Values(&x), Values(gradient), Count(rows), Count(width), Count(runs)];
-    // SAFETY: the signature of `weight_sums`, with the same tensors.
-    unsafe { KERNEL.launch("weight_sums", &x, blocks_for_elements(runs * width), &arguments)? };
-    Ok((of_x, Some(sums.sum(0)?.to_dtype(x.dtype())?)))
+    unsafe { KERNEL.launch("backward", &launch, &arguments)? };
+    Ok((of_x, partial.map(|partial| finish_sums(&partial, x)).transpose()?))
 }

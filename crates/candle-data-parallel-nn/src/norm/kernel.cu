@@ -1,54 +1,70 @@
-// x, y and their gradients are [rows, n]; weight and bias are [n]; statistics is [rows, 2].
+// x, y and their gradients are [rows, n]; weight and bias are [n].
 
-// A row's mean, and one over its deviation. Two passes, since a sum of raw squares loses a small variance.
-__device__ void statistics_of(const T* x, u64 n, f64 eps, u64 remove_mean, A& mean, A& scale) {
+// A row's mean, and one over its deviation. The second pass finds the row in the cache, and a sum of raw squares
+// would lose a small variance.
+INLINE void statistics_of(const T* x, u64 n, f64 eps, A& mean, A& scale) {
     mean = 0;
-    if (remove_mean) {
-        EACH_COLUMN(i, n) mean += load(x[i]);
-        mean = warp_sum(mean) / n;
+    if (REMOVES_MEAN) {
+        EACH_PACK(i, n) {
+            Values values = pack_at(x + i);
+            UNROLLED(lane, V) mean += values[lane];
+        }
+        mean = row_sum(mean) / n;
     }
     A squares = 0;
-    EACH_COLUMN(i, n) {
-        A centred = load(x[i]) - mean;
-        squares += centred * centred;
+    EACH_PACK(i, n) {
+        Values values = pack_at(x + i);
+        UNROLLED(lane, V) squares += (values[lane] - mean) * (values[lane] - mean);
     }
-    scale = 1 / sqrt(warp_sum(squares) / n + (A)eps);
+    scale = 1 / sqrt(row_sum(squares) / n + (A)eps);
 }
 
-extern "C" __global__ void forward(T* y, const T* x, const T* weight, const T* bias, u64 rows, u64 n, f64 eps, u64 remove_mean) {
+KERNEL forward(T* y, const T* x, const T* weight, const T* bias, u64 rows, u64 n, f64 eps) {
     EACH_ROW(row, rows) {
-        const T* in = x + row * n;
         A mean, scale;
-        statistics_of(in, n, eps, remove_mean, mean, scale);
-        EACH_COLUMN(i, n) store(y + row * n + i, (load(in[i]) - mean) * scale * load(weight[i]) + (bias ? load(bias[i]) : 0));
+        statistics_of(x + row * n, n, eps, mean, scale);
+        EACH_PACK(i, n) {
+            Values values = pack_at(x + row * n + i), weights = pack_at(weight + i), biases = bias_at(bias, i);
+            UNROLLED(lane, V) values[lane] = (values[lane] - mean) * scale * weights[lane] + biases[lane];
+            store_pack(y + row * n + i, values);
+        }
     }
 }
 
-extern "C" __global__ void backward(T* of_x, A* statistics, const T* x, const T* weight, const T* gradient, u64 rows, u64 n, f64 eps,
-                                    u64 remove_mean) {
-    EACH_ROW(row, rows) {
+// A block takes `run` rows, a warp at a time, and then sums their columns while they are in the cache. partial is
+// [blocks, 2, n], for the weight and the bias, or null.
+KERNEL backward(T* of_x, A* partial, const T* x, const T* weight, const T* gradient, u64 rows, u64 n, f64 eps, u64 run) {
+    __shared__ A means[LONGEST_RUN], scales[LONGEST_RUN];
+    u64 first = blockIdx.x * run, end = min(first + run, rows);
+    for (u64 row = first + threadIdx.x / 32; row < end; row += THREADS / 32) {
         const T *in = x + row * n, *g = gradient + row * n;
         A mean, scale, shift = 0, slope = 0;
-        statistics_of(in, n, eps, remove_mean, mean, scale);
-        EACH_COLUMN(i, n) {
-            A scaled = load(g[i]) * load(weight[i]);
-            shift += scaled;
-            slope += scaled * (load(in[i]) - mean) * scale;
+        statistics_of(in, n, eps, mean, scale);
+        EACH_PACK(i, n) {
+            Values values = pack_at(in + i), weights = pack_at(weight + i), gradients = pack_at(g + i);
+            UNROLLED(lane, V) {
+                shift += gradients[lane] * weights[lane];
+                slope += gradients[lane] * weights[lane] * (values[lane] - mean);
+            }
         }
-        shift = remove_mean ? warp_sum(shift) / n : 0;
-        slope = warp_sum(slope) / n;
-        EACH_COLUMN(i, n) store(of_x + row * n + i, (load(g[i]) * load(weight[i]) - shift - (load(in[i]) - mean) * scale * slope) * scale);
-        if (threadIdx.x % 32 == 0) statistics[2 * row] = mean, statistics[2 * row + 1] = scale;
+        shift = REMOVES_MEAN ? row_sum(shift) / n : 0;
+        slope = row_sum(slope) / n * scale * scale;
+        EACH_PACK(i, n) {
+            Values values = pack_at(in + i), weights = pack_at(weight + i), gradients = pack_at(g + i);
+            UNROLLED(lane, V) values[lane] = (gradients[lane] * weights[lane] - shift - (values[lane] - mean) * slope) * scale;
+            store_pack(of_x + row * n + i, values);
+        }
+        if (threadIdx.x % 32 == 0) means[row - first] = mean, scales[row - first] = scale;
     }
-}
-
-// sums is [runs, n]: the weight's gradient from each of that many interleaved sets of rows.
-extern "C" __global__ void weight_sums(A* sums, const A* statistics, const T* x, const T* gradient, u64 rows, u64 n, u64 runs) {
-    EACH(at, runs * n) {
-        u64 column = at % n;
-        A sum = 0;
-        for (u64 row = at / n; row < rows; row += runs)
-            sum += load(gradient[row * n + column]) * (load(x[row * n + column]) - statistics[2 * row]) * statistics[2 * row + 1];
-        sums[at] = sum;
-    }
+    if (!partial) return;
+    __syncthreads();
+    for (u64 tile = 0; tile * 32 * V < n; tile++)
+        sum_columns<2>(partial + blockIdx.x * 2 * n, first, end, tile, n, [&](u64 row, u64 column, Values* sums) {
+            Values values = pack_at(x + row * n + column), gradients = pack_at(gradient + row * n + column);
+            A mean = means[row - first], scale = scales[row - first];
+            UNROLLED(lane, V) {
+                sums[0][lane] += gradients[lane] * (values[lane] - mean) * scale;
+                sums[1][lane] += gradients[lane];
+            }
+        });
 }

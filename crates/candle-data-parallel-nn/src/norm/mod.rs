@@ -5,9 +5,8 @@ mod cuda;
 
 use candle_core::{D, Result, Tensor, bail};
 
-use crate::graph::{attach, if_tracked, refuse_tracked};
-use crate::kernel::{check_device, check_float, dispatch};
-use crate::linear::column_sums;
+use crate::graph::{attach, refuse_tracked};
+use crate::kernel::{Kernels, arithmetic_dtype, check_device, check_float, dispatch};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Norm {
@@ -32,12 +31,30 @@ impl Norm {
         };
         let weight = fitted(weight)?;
         let bias = bias.map(fitted).transpose()?;
+        if !Kernels::Norm.run_on(x.device()) {
+            return self.plain(x, &weight, bias.as_ref());
+        }
         let y = dispatch!(x, forward(self, x, &weight, bias.as_ref()))?;
         let has_bias = bias.is_some();
         attach(name, y, [x, &weight, bias.as_ref().unwrap_or(&weight)], move |[x, weight, bias], _, gradient| {
-            let (of_x, of_weight) = dispatch!(x, backward(self, x, weight, gradient, weight.track_op()))?;
-            Ok([Some(of_x), of_weight, if has_bias { if_tracked(bias, || column_sums(gradient))? } else { None }])
+            let is_trained = weight.track_op() || bias.track_op();
+            let (of_x, of_weights) = dispatch!(x, backward(self, x, weight, gradient, is_trained))?;
+            let half = |half: usize, is_needed: bool| {
+                of_weights.as_ref().filter(|_| is_needed).map(|both| both.narrow(0, half * width, width)).transpose()
+            };
+            Ok([x.track_op().then_some(of_x), half(0, weight.track_op())?, half(1, has_bias && bias.track_op())?])
         })
+    }
+
+    /// The definition, in candle's own operations.
+    fn plain(self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        let mut centred = x.to_dtype(arithmetic_dtype(x.dtype()))?;
+        if self.remove_mean {
+            centred = centred.broadcast_sub(&centred.mean_keepdim(D::Minus1)?)?;
+        }
+        let deviation = (centred.sqr()?.mean_keepdim(D::Minus1)? + self.eps)?.sqrt()?;
+        let y = centred.broadcast_div(&deviation)?.to_dtype(x.dtype())?.broadcast_mul(weight)?;
+        bias.map_or(Ok(y.clone()), |bias| y.broadcast_add(bias))
     }
 }
 

@@ -3,8 +3,9 @@
 use candle_core::{Result, Tensor};
 
 use super::Layout;
-use crate::kernel::Argument::{Count, Float, Values};
-use crate::kernel::{Kernel, ROWS, blocks_for_rows, empty_like, packed, rows_of};
+use crate::kernel::cuda::Argument::{Count, Float, Values};
+use crate::kernel::cuda::{Kernel, ROWS, lanes, over_packs};
+use crate::kernel::{empty_like, packed, rows_of};
 
 static KERNEL: Kernel = Kernel::new(&[ROWS, include_str!("kernel.cu")]);
 
@@ -21,10 +22,10 @@ pub(super) fn rotate(layout: Layout, x: &Tensor, cos: &Tensor, sin: &Tensor, dir
         Count(layout.tokens),
         Count(layout.rows_per_token),
         Count(layout.rows_per_table),
-        Count(layout.is_interleaved.into()),
         Float(direction),
     ];
+    let launch = over_packs(x, rows * width / 2, lanes(x, width / 2)).with("IS_INTERLEAVED", layout.is_interleaved);
     // SAFETY: the signature of `rotate`; the caller checked that the tables cover every row, in the input's type.
-    unsafe { KERNEL.launch("rotate", x, blocks_for_rows(rows), &arguments)? };
+    unsafe { KERNEL.launch("rotate", &launch, &arguments)? };
     Ok(y)
 }

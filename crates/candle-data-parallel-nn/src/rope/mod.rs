@@ -6,7 +6,7 @@ mod cuda;
 use candle_core::{D, Result, Tensor, bail};
 
 use crate::graph::{any_tracked, attach, refuse_tracked};
-use crate::kernel::{check_device, check_float, dispatch};
+use crate::kernel::{Kernels, check_device, check_float, dispatch};
 
 /// Where a pair's values and their angle are. A *row* is one head of one token.
 #[derive(Clone, Copy)]
@@ -58,8 +58,8 @@ fn rotate(
     };
     let cos = fitted(cos)?;
     let sin = fitted(sin)?;
-    if any_tracked([&cos, &sin]) {
-        return with_learned_angles(x, &cos, &sin, token_dim, is_interleaved);
+    if any_tracked([&cos, &sin]) || !Kernels::Rope.run_on(x.device()) {
+        return plain(x, &cos, &sin, token_dim, is_interleaved);
     }
     let layout = Layout {
         is_interleaved,
@@ -73,13 +73,7 @@ fn rotate(
 }
 
 /// The definition in candle's own operations, which gives the tables a gradient too.
-fn with_learned_angles(
-    x: &Tensor,
-    cos: &Tensor,
-    sin: &Tensor,
-    token_dim: usize,
-    is_interleaved: bool,
-) -> Result<Tensor> {
+fn plain(x: &Tensor, cos: &Tensor, sin: &Tensor, token_dim: usize, is_interleaved: bool) -> Result<Tensor> {
     let over_heads =
         |table: &Tensor| if table.rank() == 2 { table.unsqueeze(0)? } else { table.clone() }.unsqueeze(3 - token_dim);
     let cos = over_heads(cos)?;

@@ -1,24 +1,31 @@
 // Every tensor is [rows, n].
 
-extern "C" __global__ void forward(T* y, const T* x, u64 rows, u64 n, u64 is_log) {
+KERNEL forward(T* y, const T* x, u64 rows, u64 n) {
     EACH_ROW(row, rows) {
         const T* in = x + row * n;
         A largest, sum;
         exponentials(in, n, largest, sum);
-        A log_sum = log(sum), inverse = 1 / sum;
-        EACH_COLUMN(i, n) {
-            A shifted = load(in[i]) - largest;
-            store(y + row * n + i, is_log ? shifted - log_sum : exp(shifted) * inverse);
+        A last = IS_LOG ? log(sum) : 1 / sum;
+        EACH_PACK(i, n) {
+            Values values = pack_at(in + i);
+            UNROLLED(lane, V) values[lane] = IS_LOG ? values[lane] - largest - last : exponential(values[lane] - largest) * last;
+            store_pack(y + row * n + i, values);
         }
     }
 }
 
-extern "C" __global__ void backward(T* of_x, const T* y, const T* gradient, u64 rows, u64 n, u64 is_log) {
+KERNEL backward(T* of_x, const T* y, const T* gradient, u64 rows, u64 n) {
     EACH_ROW(row, rows) {
-        const T *out = y + row * n, *g = gradient + row * n;
         A sum = 0;
-        EACH_COLUMN(i, n) sum += is_log ? load(g[i]) : load(g[i]) * load(out[i]);
-        sum = warp_sum(sum);
-        EACH_COLUMN(i, n) store(of_x + row * n + i, is_log ? load(g[i]) - exp(load(out[i])) * sum : load(out[i]) * (load(g[i]) - sum));
+        EACH_PACK(i, n) {
+            Values out = pack_at(y + row * n + i), g = pack_at(gradient + row * n + i);
+            UNROLLED(lane, V) sum += IS_LOG ? g[lane] : g[lane] * out[lane];
+        }
+        sum = row_sum(sum);
+        EACH_PACK(i, n) {
+            Values out = pack_at(y + row * n + i), g = pack_at(gradient + row * n + i);
+            UNROLLED(lane, V) g[lane] = IS_LOG ? g[lane] - exponential(out[lane]) * sum : out[lane] * (g[lane] - sum);
+            store_pack(of_x + row * n + i, g);
+        }
     }
 }

@@ -1,16 +1,20 @@
 //! Softmax and its logarithm.
 
-pub(crate) mod cpu;
+mod cpu;
 mod cuda;
 
 use candle_core::shape::Dim;
 use candle_core::{D, Result, Tensor};
 
 use crate::graph::{attach, refuse_tracked};
-use crate::kernel::{check_float, dispatch};
+use crate::kernel::{Kernels, arithmetic_dtype, check_float, dispatch};
 
 fn along(x: &Tensor, dim: usize, is_log: bool) -> Result<Tensor> {
     check_float("softmax", x)?;
+    if !Kernels::Softmax.run_on(x.device()) {
+        let plain = if is_log { candle_nn::ops::log_softmax } else { candle_nn::ops::softmax };
+        return plain(&x.to_dtype(arithmetic_dtype(x.dtype()))?, dim)?.to_dtype(x.dtype());
+    }
     let last = x.rank() - 1;
     if dim != last {
         return along(&x.transpose(dim, last)?, last, is_log)?.transpose(dim, last)?.contiguous();

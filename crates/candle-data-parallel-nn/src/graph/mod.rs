@@ -1,9 +1,14 @@
 //! Gives a computed tensor a backward of our own.
 
+mod many;
+
 use candle_core::{
     CpuStorage, CudaStorage, CustomOp3, DType, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail,
 };
 use parking_lot::Mutex;
+
+pub(crate) use self::many::attach_many;
+use crate::kernel::packed;
 
 /// Gives the tensor that takes the place of a named one.
 pub type TensorMap<'a> = dyn FnMut(&str, &Tensor) -> Result<Tensor> + 'a;
@@ -98,7 +103,7 @@ impl<F: Fn([&Tensor; N], &Tensor, &Tensor) -> Result<[Option<Tensor>; N]>, const
         gradient: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
         let inputs = std::array::from_fn(|index| [a, b, c][index]);
-        let mut gradients = (self.backward)(inputs, &output.detach(), &gradient.contiguous()?)?.into_iter();
+        let mut gradients = (self.backward)(inputs, &output.detach(), &packed(gradient)?)?.into_iter();
         Ok((gradients.next().flatten(), gradients.next().flatten(), gradients.next().flatten()))
     }
 }

@@ -1,0 +1,99 @@
+//! Attention on matrix products, a block of queries at a time, in `f32` or `f64`. Backward works out the odds again.
+//!
+//! Each key head of each row of the batch is one matrix, whose rows are its tokens, each with its group of heads.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+use runtime::{empty, matmul};
+
+use super::{Heads, Problem, cpu, cuda};
+use crate::kernel::{dispatch, empty_like};
+use crate::product::copy;
+
+/// The most scores that exist at a time.
+const MOST_SCORES: usize = 32 << 20;
+/// Under a causal mask, a block skips the keys that none of its queries sees, so there are a few.
+const CAUSAL_BLOCKS: usize = 4;
+const SMALLEST_CAUSAL_BLOCK: usize = 64;
+
+/// Some queries, and the number of keys that any of them sees.
+pub(super) struct Block {
+    pub queries: Range<usize>,
+    pub keys: usize,
+}
+
+impl Problem {
+    fn blocks(&self) -> impl Iterator<Item = Block> {
+        let mut size = MOST_SCORES / (self.batch * self.key_heads * self.group * self.keys).max(1);
+        if self.reach < self.keys as i64 {
+            size = size.min(self.queries.div_ceil(CAUSAL_BLOCKS).next_multiple_of(SMALLEST_CAUSAL_BLOCK));
+        }
+        (0..self.queries).step_by(size.max(1)).map(move |start| {
+            let end = self.queries.min(start + size.max(1));
+            Block { queries: start..end, keys: (end as i64 + self.reach).clamp(0, self.keys as i64) as usize }
+        })
+    }
+
+    /// A copy of a view of [`Heads`], as matrices.
+    fn by_head(&self, view: &Tensor) -> Result<Tensor> {
+        let source = view.transpose(1, 2)?;
+        let target = empty_like(&source)?;
+        copy(&target, &source)?;
+        target.reshape((self.batch * self.key_heads, view.dim(1)? * view.dim(3)? / self.width.max(1), self.width))
+    }
+
+    fn rows(&self, matrices: &Tensor, block: &Block) -> Result<Tensor> {
+        matrices.narrow(1, block.queries.start * self.group, block.queries.len() * self.group)
+    }
+
+    /// The products of the block's rows of `of_queries` with the rows of `of_keys` that it sees.
+    fn scores(&self, of_queries: &Tensor, of_keys: &Tensor, block: &Block, scale: f64) -> Result<Tensor> {
+        let rows = self.rows(of_queries, block)?;
+        let scores = empty((rows.dim(0)?, rows.dim(1)?, block.keys), rows.dtype(), rows.device())?;
+        matmul(&scores, &rows, &of_keys.narrow(1, 0, block.keys)?.t()?, scale, false)?;
+        Ok(scores)
+    }
+}
+
+/// Copies matrices back into a view of [`Heads`].
+fn put_back(view: &Tensor, matrices: &Tensor) -> Result<()> {
+    let target = view.transpose(1, 2)?;
+    copy(&target, &matrices.reshape(target.shape())?)
+}
+
+/// Fills `y`, and gives q, k and v as matrices.
+pub(super) fn forward(problem: &Problem, heads: &Heads, y: &Tensor) -> Result<[Tensor; 3]> {
+    let [q, k, v] = [problem.by_head(&heads[0])?, problem.by_head(&heads[1])?, problem.by_head(&heads[2])?];
+    let result = empty_like(&q)?;
+    for block in problem.blocks().filter(|_| y.elem_count() > 0) {
+        let odds = problem.scores(&q, &k, &block, problem.scale)?;
+        dispatch!(odds, odds(problem, &block, &odds, None))?;
+        matmul(&problem.rows(&result, &block)?, &odds, &v.narrow(1, 0, block.keys)?, 1.0, false)?;
+    }
+    if y.elem_count() > 0 {
+        put_back(y, &result)?;
+    }
+    Ok([q, k, v])
+}
+
+pub(super) fn backward(problem: &Problem, [q, k, v]: &[Tensor; 3], of_y: &Tensor, of_heads: &Heads) -> Result<()> {
+    let of_y = problem.by_head(of_y)?;
+    let is_empty = of_y.elem_count() == 0;
+    let room = |like: &Tensor| if is_empty { like.zeros_like() } else { empty_like(like) };
+    let [of_q, of_k, of_v] = [room(q)?, room(k)?, room(v)?];
+    let mut blocks: Vec<Block> = problem.blocks().filter(|_| !is_empty).collect();
+    // The last block sees every key, so it fills the keys' gradients, and the others add to them.
+    blocks.reverse();
+    for (index, block) in blocks.iter().enumerate() {
+        let seen = |all: &Tensor| all.narrow(1, 0, block.keys);
+        let odds = problem.scores(q, k, block, problem.scale)?;
+        let of_scores = problem.scores(&of_y, v, block, 1.0)?;
+        dispatch!(odds, odds(problem, block, &odds, Some(&of_scores)))?;
+        matmul(&seen(&of_v)?, &odds.t()?, &problem.rows(&of_y, block)?, 1.0, index > 0)?;
+        matmul(&seen(&of_k)?, &of_scores.t()?, &problem.rows(q, block)?, problem.scale, index > 0)?;
+        matmul(&problem.rows(&of_q, block)?, &of_scores, &seen(k)?, problem.scale, false)?;
+    }
+    let mut gradients = of_heads.iter().zip([of_q, of_k, of_v]).filter(|(view, _)| view.elem_count() > 0);
+    gradients.try_for_each(|(view, matrices)| put_back(view, &matrices))
+}

@@ -1,0 +1,30 @@
+#![allow(unsafe_code)]
+
+use candle_core::{Result, Tensor};
+
+use super::Problem;
+use super::blocks::Block;
+use crate::dropout::Mask;
+use crate::kernel::cuda::Argument::{self, Count, Float, Optional, Values};
+use crate::kernel::cuda::{Kernel, ROWS, over_rows};
+
+pub(super) const DROPOUT: &str = include_str!("dropout.cuh");
+
+static KERNEL: Kernel = Kernel::new(&[ROWS, DROPOUT, include_str!("blocks.cu")]);
+
+/// The parameters `MASKS`.
+pub(super) fn masks(problem: &Problem) -> [Argument<'_>; 5] {
+    let Mask { key, threshold, scale } = problem.dropout.unwrap_or(Mask { key: 0, threshold: 0, scale: 1.0 });
+    let reach = Count(problem.reach as usize);
+    [reach, Optional(problem.lengths.as_ref()), Float(f64::from_bits(key)), Count(threshold as usize), Float(scale)]
+}
+
+pub(super) fn odds(problem: &Problem, block: &Block, scores: &Tensor, of_odds: Option<&Tensor>) -> Result<()> {
+    let (matrices, rows, keys) = scores.dims3()?;
+    let sizes = [matrices, rows, keys, block.queries.start, problem.queries, problem.key_heads, problem.group];
+    let arguments: Vec<_> =
+        [Values(scores), Optional(of_odds)].into_iter().chain(sizes.map(Count)).chain(masks(problem)).collect();
+    let launch = over_rows(scores, matrices * rows, keys).with("DROPS", problem.dropout.is_some());
+    // SAFETY: the signature of `odds`; the two tensors are alike, and there is a length for each row of the batch.
+    Ok(unsafe { KERNEL.launch("odds", &launch, &arguments) }?)
+}

@@ -1,0 +1,178 @@
+//! Attention that never stores the odds: `softmax(scale * q kᵀ) v`, with masks and dropout.
+
+mod blocks;
+mod cpu;
+mod cuda;
+mod plain;
+mod tensor_cores;
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use crate::dropout::Mask;
+use crate::graph::attach;
+use crate::indices::{as_u32, first_refused_if_known};
+use crate::kernel::{Kernels, arithmetic_dtype, check_alike, empty_like, packed};
+
+/// The most queries or keys, which kernels count in 32 bits.
+const MOST_TOKENS: usize = 1 << 28;
+
+/// The settings of [`attention`] and [`self_attention`].
+#[derive(Clone, Debug, Default)]
+pub struct Attention {
+    /// Whether a query sees only the keys up to its own place. The last query sees the last key.
+    pub causal: bool,
+    /// What the scores are multiplied by; otherwise one over the root of a head's width.
+    pub scale: Option<f32>,
+    /// `u32 [batch]`: the number of real keys in each row, which come first. A query with no key gives zeros.
+    pub lengths: Option<Tensor>,
+    /// The probability with which each of the odds is dropped, as by [`dropout`](crate::ops::dropout).
+    pub dropout: f32,
+}
+
+/// One call's sizes and masks.
+struct Problem {
+    batch: usize,
+    queries: usize,
+    keys: usize,
+    key_heads: usize,
+    /// The number of query heads that share a key head.
+    group: usize,
+    width: usize,
+    scale: f64,
+    /// Query `i` sees the keys up to `i + reach`.
+    reach: i64,
+    lengths: Option<Tensor>,
+    dropout: Option<Mask>,
+}
+
+/// Views of q, k and v, or of their gradients, as `[batch, tokens, key heads, the widths of that head's group]`.
+type Heads = [Tensor; 3];
+
+impl Problem {
+    /// `q` is `[batch, queries, heads, width]`, and `k` is `[batch, keys, key heads, width]`.
+    fn new(q: [usize; 4], k: [usize; 4], settings: &Attention, like: &Tensor) -> Result<Self> {
+        let [batch, queries, heads, width] = q;
+        let [_, keys, key_heads, _] = k;
+        if k[0] != batch || k[3] != width || key_heads == 0 || heads == 0 || !heads.is_multiple_of(key_heads) {
+            bail!(
+                "shape mismatch in attention: q is {q:?} and k is {k:?}; both are [batch, tokens, heads, width], and k's \
+                 heads must divide q's"
+            );
+        }
+        if queries.max(keys) > MOST_TOKENS {
+            bail!("attention got {} tokens in a row, and the limit is {MOST_TOKENS}", queries.max(keys));
+        }
+        if let Some(scale) = settings.scale.filter(|scale| !scale.is_finite()) {
+            bail!("attention's `scale` is {scale}: it must be finite");
+        }
+        let checked = |lengths: &Tensor| {
+            if lengths.dims() != [batch] || lengths.dtype() != DType::U32 {
+                bail!(
+                    "attention's `lengths` must be U32 of [{batch}], and is {:?} of {:?}",
+                    lengths.dtype(),
+                    lengths.dims()
+                );
+            }
+            if let Some((row, length)) = first_refused_if_known(lengths, |length| length <= keys as i64)? {
+                bail!("attention's `lengths` has {length} in row {row}, but there are {keys} keys");
+            }
+            as_u32(lengths, like.device())
+        };
+        Ok(Self {
+            batch,
+            queries,
+            keys,
+            key_heads,
+            group: heads / key_heads,
+            width,
+            scale: settings.scale.map_or((width.max(1) as f64).sqrt().recip(), f64::from),
+            reach: if settings.causal { keys as i64 - queries as i64 } else { keys as i64 },
+            lengths: settings.lengths.as_ref().map(checked).transpose()?,
+            dropout: Mask::draw("attention's `dropout`", settings.dropout)?,
+        })
+    }
+
+    /// The views of three contiguous tensors, or of the thirds of one.
+    fn heads_of(&self, tensors: &[Tensor]) -> Result<Heads> {
+        let Self { batch, queries, keys, key_heads, group, width, .. } = *self;
+        if let [q, k, v] = tensors {
+            let of_keys = |x: &Tensor| x.reshape((batch, keys, key_heads, width));
+            return Ok([q.reshape((batch, queries, key_heads, group * width))?, of_keys(k)?, of_keys(v)?]);
+        }
+        let all = tensors[0].reshape((batch, queries, 3 * key_heads, width))?;
+        let third = |index: usize| all.narrow(2, index * key_heads, key_heads);
+        Ok([third(0)?, third(1)?, third(2)?])
+    }
+
+    /// The result, in the shape `output`. `inputs` are q, k and v, or one tensor with all three.
+    fn solve<const N: usize>(self, inputs: [&Tensor; N], output: &[usize]) -> Result<Tensor> {
+        let first = inputs[0];
+        let has_tensor_cores = tensor_cores::can_solve(&self, first)?;
+        let dtype = if has_tensor_cores { first.dtype() } else { arithmetic_dtype(first.dtype()) };
+        let inputs = inputs.into_iter().map(|input| input.to_dtype(dtype)).collect::<Result<Vec<_>>>()?;
+        if !has_tensor_cores && !Kernels::Attention.run_on(first.device()) {
+            return plain::attention(&self, self.heads_of(&inputs)?)?.reshape(output)?.to_dtype(first.dtype());
+        }
+        let values = inputs.iter().map(packed).collect::<Result<Vec<_>>>()?;
+        let heads = self.heads_of(&values)?;
+        let y = runtime::empty(heads[0].shape(), dtype, first.device())?;
+        let saved = match has_tensor_cores {
+            true => Saved::TensorCores(tensor_cores::forward(&self, &heads, &y)?, heads),
+            false => Saved::Blocks(blocks::forward(&self, &heads, &y)?),
+        };
+        let backward = move |inputs: [&Tensor; N], y: &Tensor, gradient: &Tensor| {
+            let gradients = inputs.into_iter().map(empty_like).collect::<Result<Vec<_>>>()?;
+            let of_heads = self.heads_of(&gradients)?;
+            let of_y = gradient.reshape(of_heads[0].shape())?;
+            match &saved {
+                Saved::TensorCores(log_sums, heads) => {
+                    tensor_cores::backward(&self, heads, y, log_sums, &of_y, &of_heads)?
+                }
+                Saved::Blocks(by_head) => blocks::backward(&self, by_head, &of_y, &of_heads)?,
+            }
+            Ok(std::array::from_fn(|index| Some(gradients[index].clone())))
+        };
+        attach("attention", y.reshape(output)?, std::array::from_fn(|index| &inputs[index]), backward)?
+            .to_dtype(first.dtype())
+    }
+}
+
+/// What backward needs of each way's forward.
+enum Saved {
+    TensorCores(Tensor, Heads),
+    Blocks([Tensor; 3]),
+}
+
+/// Attention of `[batch, tokens, heads, width]` queries, to a result of that shape. `k` and `v` may have other
+/// tokens, and fewer heads that divide those of `q`.
+///
+/// bf16 and f16 run on tensor cores from Ampere on, for widths up to 128 that are a multiple of 8. Anything else runs
+/// in full precision on matrix products, a block of queries at a time.
+pub fn attention(q: &Tensor, k: &Tensor, v: &Tensor, settings: &Attention) -> Result<Tensor> {
+    check_alike("attention", q, [k, v])?;
+    let (Ok(of_q), Ok(of_k), true) = (q.dims().try_into(), k.dims().try_into(), k.shape() == v.shape()) else {
+        bail!(
+            "shape mismatch in attention: q, k and v are {:?}, {:?} and {:?}; each is [batch, tokens, heads, width], and k \
+             and v are alike",
+            q.dims(),
+            k.dims(),
+            v.dims()
+        )
+    };
+    Problem::new(of_q, of_k, settings, q)?.solve([q, k, v], q.dims())
+}
+
+/// [`attention`] from `[batch, tokens, 3 * n]`, which has all of q, then k, then v, to `[batch, tokens, n]`.
+pub fn self_attention(qkv: &Tensor, heads: usize, settings: &Attention) -> Result<Tensor> {
+    check_alike("self_attention", qkv, [])?;
+    let shape = match *qkv.dims() {
+        [batch, tokens, all] if heads > 0 && all % 3 == 0 && all / 3 % heads == 0 => {
+            [batch, tokens, heads, all / 3 / heads]
+        }
+        _ => bail!(
+            "shape mismatch in self_attention: the input is {:?}, and must be [batch, tokens, 3 * {heads} heads * width]",
+            qkv.dims()
+        ),
+    };
+    Problem::new(shape, shape, settings, qkv)?.solve([qkv], &[shape[0], shape[1], heads * shape[3]])
+}

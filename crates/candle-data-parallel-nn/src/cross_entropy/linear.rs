@@ -1,0 +1,107 @@
+//! A linear layer and its cross-entropy in one, a few rows at a time.
+//!
+//! The scores of all rows would be the largest tensor of a language model. So forward works out the gradients too,
+//! while it has the scores of some rows, and backward only scales them.
+
+use candle_core::{DType, Module, Result, Tensor, bail};
+use runtime::empty;
+
+use super::{Rows, checked, cpu, cuda, in_full_precision, mean};
+use crate::Linear;
+use crate::graph::attach;
+use crate::kernel::{Kernels, arithmetic_dtype, as_rows, dispatch, multipliable};
+use crate::product::{affine_into, aligned, column_sums, multiply, scaled, with_aligned_rows};
+
+/// The most bytes of scores at a time, on the CPU and on a GPU.
+const SCORE_BYTES: [usize; 2] = [32 << 20, 256 << 20];
+
+/// [`cross_entropy`](super::cross_entropy) of the scores that `linear` gives for `hidden`, without keeping them.
+/// `hidden` is `[.., width]`, and `targets` is `[..]`. The loss is in `f32`, or in `f64` for a layer in that.
+pub fn linear_cross_entropy(hidden: &Tensor, linear: &Linear, targets: &Tensor) -> Result<Tensor> {
+    if hidden.dims().split_last().map(|(_, rows)| rows) != Some(targets.dims()) {
+        bail!(
+            "linear_cross_entropy got targets of shape {:?} for an input of {:?}: pass one for each row",
+            targets.dims(),
+            hidden.dims()
+        );
+    }
+    if !linear.is_plain() || !Kernels::CrossEntropy.run_on(hidden.device()) {
+        let scores = linear.forward(hidden)?.reshape((targets.elem_count(), ()))?;
+        return match hidden.device().is_metal() {
+            true => super::cross_entropy(&scores.to_dtype(DType::F32)?, &targets.flatten_all()?),
+            false => in_full_precision(&scores, &targets.flatten_all()?),
+        };
+    }
+    let (weight, bias) = linear.checked_for("linear_cross_entropy", hidden)?;
+    let classes = weight.dim(0)?;
+    if classes == 0 {
+        bail!("linear_cross_entropy got a layer without outputs: it needs one for each class");
+    }
+    let targets = checked(targets, classes, hidden)?;
+    let hidden = multipliable(hidden)?;
+    let (losses, sums) = in_runs(&hidden, &weight, bias.as_ref(), &targets)?;
+    let (loss, share) = mean(&losses, &targets, classes)?;
+    attach(
+        "linear_cross_entropy",
+        loss,
+        [&hidden, &weight, bias.as_ref().unwrap_or(&weight)],
+        move |inputs, _, gradient| {
+            let factor = (gradient * &share)?;
+            let of = |input: usize| sums[input].as_ref().map(|sum| scaled(sum, &factor, inputs[input])).transpose();
+            Ok([of(0)?, of(1)?, of(2)?])
+        },
+    )
+}
+
+/// Each row's loss, and the gradients of their sum for those of the three tensors that need one. All are in the
+/// arithmetic type.
+fn in_runs(
+    hidden: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    targets: &Tensor,
+) -> Result<(Tensor, [Option<Tensor>; 3])> {
+    let x = aligned(&as_rows(hidden)?)?;
+    let table = aligned(&weight.detach())?;
+    let (rows, width) = x.dims2()?;
+    let classes = table.dim(0)?;
+    let wide = arithmetic_dtype(x.dtype());
+    let room = |shape: &[usize]| empty(shape, wide, x.device());
+    let losses = room(&[rows])?;
+    let of_hidden = hidden.track_op().then(|| room(&[rows, width])).transpose()?;
+    let of_weight = weight.track_op().then(|| room(&[classes, width])).transpose()?;
+    let mut of_bias =
+        bias.filter(|bias| bias.track_op()).map(|_| Tensor::zeros(classes, wide, x.device())).transpose()?;
+    let needs_gradient = of_hidden.is_some() || of_weight.is_some() || of_bias.is_some();
+
+    let most_rows = SCORE_BYTES[usize::from(x.device().is_cuda())] / (classes * x.dtype().size_in_bytes());
+    let run = rows.div_ceil(rows.div_ceil(most_rows.max(64)).max(1)).next_multiple_of(8).max(8);
+    let (padded, scores) = with_aligned_rows(run.min(rows), classes, &x)?;
+    // Even without rows there is one run, which clears the weight's gradient.
+    for start in (0..rows.max(1)).step_by(run) {
+        let len = run.min(rows - start);
+        let part = |all: &Tensor| all.narrow(0, start, len);
+        let padded = padded.narrow(0, 0, len)?;
+        let scores = scores.narrow(0, 0, len)?;
+        affine_into(&scores, &part(&x)?, &table, bias)?;
+        let pass = Rows {
+            scores: &padded,
+            classes,
+            targets: &part(targets)?,
+            losses: Some(&part(&losses)?),
+            of_scores: needs_gradient.then_some(&padded),
+            factor: None,
+        };
+        dispatch!(x, rows(pass))?;
+        if let Some(of_hidden) = &of_hidden {
+            multiply(&part(of_hidden)?, &scores, &table, false)?;
+        }
+        if let Some(of_weight) = &of_weight {
+            multiply(of_weight, &scores.t()?, &part(&x)?, start > 0)?;
+        }
+        if let Some(of_bias) = &mut of_bias {
+            *of_bias = (&*of_bias + column_sums(&padded)?.narrow(0, 0, classes)?.to_dtype(wide)?)?;
+        }
+    }
+    Ok((losses, [of_hidden, of_weight, of_bias]))
+}

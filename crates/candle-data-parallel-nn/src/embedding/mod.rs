@@ -1,0 +1,56 @@
+//! A table of vectors, looked up by index.
+
+mod cpu;
+mod cuda;
+
+use candle_core::{Module, Result, Tensor, bail};
+use candle_nn::VarBuilder;
+
+use crate::graph::attach;
+use crate::indices::{as_u32, first_refused_if_known};
+use crate::kernel::{Kernels, as_rows, dispatch};
+
+crate::wrapper! {
+    /// A table of vectors. Its backward adds each row's terms in a fixed order, and in full precision.
+    Embedding
+}
+
+impl Embedding {
+    /// `embeddings` is `[count, hidden_size]`.
+    pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
+        Self(candle_nn::Embedding::new(embeddings, hidden_size))
+    }
+}
+
+impl Module for Embedding {
+    fn forward(&self, indexes: &Tensor) -> Result<Tensor> {
+        let table = self.embeddings();
+        let count = table.dim(0)?;
+        if indexes.dtype().is_int() && !table.device().is_cpu() {
+            // candle gives zeros for the largest value of an index's type, and stops a GPU at any other that is too large.
+            let skipped = match indexes.dtype() {
+                candle_core::DType::U8 => u8::MAX.into(),
+                candle_core::DType::U32 => u32::MAX.into(),
+                _ => i64::MAX,
+            };
+            let allowed = |index| index == skipped || (0..count as i64).contains(&index);
+            if let Some((place, index)) = first_refused_if_known(indexes, allowed)? {
+                bail!("Embedding got the index {index} at place {place}, but its table has {count} rows");
+            }
+        }
+        let is_usual = table.rank() == 2 && table.dtype().is_float() && indexes.dtype() != candle_core::DType::U8;
+        if !table.track_op() || !is_usual || !Kernels::Embedding.run_on(table.device()) {
+            return self.0.forward(indexes);
+        }
+        let values = candle_nn::Embedding::new(table.detach(), self.hidden_size()).forward(&indexes.contiguous()?)?;
+        let indices = as_u32(indexes, table.device())?;
+        attach("embedding", values, [table], move |[table], _, gradient| {
+            Ok([Some(dispatch!(table, backward(count, &indices, &as_rows(gradient)?))?)])
+        })
+    }
+}
+
+/// An [`Embedding`] with the weight `weight`.
+pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
+    candle_nn::embedding(in_size, out_size, vb).map(Embedding)
+}

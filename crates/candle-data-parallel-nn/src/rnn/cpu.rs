@@ -1,0 +1,136 @@
+use candle_core::{Result, Tensor};
+use runtime::kernel::vectorised;
+
+use super::sequence::{Cell, Step, StepBack};
+use crate::kernel::cpu::{Float, ReadGuard, WriteGuard, bias_or_zeros};
+
+/// The first `N` runs of `len` elements.
+#[inline(always)]
+fn runs<A, const N: usize>(values: &[A], len: usize) -> [&[A]; N] {
+    std::array::from_fn(|index| &values[index * len..][..len])
+}
+
+#[inline(always)]
+fn runs_mut<A, const N: usize>(values: &mut [A], len: usize) -> [&mut [A]; N] {
+    let mut runs = values.chunks_exact_mut(len);
+    std::array::from_fn(|_| &mut runs.next().unwrap_or_default()[..len])
+}
+
+fn elements<A: Float>(tensor: &Tensor) -> Result<Vec<A>> {
+    Ok(ReadGuard::of(tensor).values()?.to_vec())
+}
+
+pub(super) fn forward<A: Float>(step: Step<'_>) -> Result<()> {
+    let (rows, n) = step.output.dims2()?;
+    let width = step.cell as usize * n;
+    let bias = bias_or_zeros::<A>(step.bias, width)?;
+    let mut memory = elements::<A>(step.memories[0])?;
+    let from_input = ReadGuard::of(step.from_input);
+    let from_input = from_input.values::<A>()?;
+    let mut guards = [step.gates, step.output].map(WriteGuard::of);
+    let [gates, output] = &mut guards;
+    let gates = gates.values::<A>()?;
+    let output = output.values::<A>()?;
+    for row in (0..rows).filter(|_| n > 0) {
+        let x = &from_input[row * width..][..width];
+        let gates = &mut gates[row * 4 * n..][..4 * n];
+        let memory = &mut memory[row * n..][..n];
+        let output = &mut output[row * n..][..n];
+        vectorised(
+            #[inline(always)]
+            || {
+                for (gate, &bias) in gates.iter_mut().zip(&bias) {
+                    *gate += bias;
+                }
+                for (gate, &x) in gates[..2 * n].iter_mut().zip(x) {
+                    *gate = (*gate + x).sigmoid();
+                }
+                match step.cell {
+                    Cell::Lstm => {
+                        let [admit, keep, news, show] = runs_mut(gates, n);
+                        let [_, _, x_news, x_show] = runs(x, n);
+                        for unit in 0..n {
+                            news[unit] = (news[unit] + x_news[unit]).hyperbolic_tangent();
+                            show[unit] = (show[unit] + x_show[unit]).sigmoid();
+                            memory[unit] = keep[unit] * memory[unit] + admit[unit] * news[unit];
+                            output[unit] = show[unit] * memory[unit].hyperbolic_tangent();
+                        }
+                    }
+                    Cell::Gru => {
+                        let [reset, keep, news, share] = runs_mut(gates, n);
+                        let [_, _, x_news] = runs(x, n);
+                        share.copy_from_slice(news);
+                        for unit in 0..n {
+                            news[unit] = (x_news[unit] + reset[unit] * share[unit]).hyperbolic_tangent();
+                            memory[unit] = keep[unit] * memory[unit] + (A::one() - keep[unit]) * news[unit];
+                        }
+                        output.copy_from_slice(memory);
+                    }
+                }
+            },
+        );
+    }
+    WriteGuard::of(step.memories[1]).values()?.copy_from_slice(&memory);
+    Ok(())
+}
+
+pub(super) fn backward<A: Float>(step: StepBack<'_>) -> Result<()> {
+    let (rows, n) = step.of_memory.dims2()?;
+    let width = step.cell as usize * n;
+    let one = A::one();
+    let add = |sums: &mut [A], terms: &[A]| sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
+    let mut of_output = step.of_output.map_or(Ok(vec![A::zero(); rows * n]), elements)?;
+    ReadGuard::of(step.from_next).values::<A>()?.chunks((rows * n).max(1)).for_each(|terms| add(&mut of_output, terms));
+    let before = elements::<A>(step.memories[0])?;
+    let after = elements::<A>(step.memories[1])?;
+    let gates = ReadGuard::of(step.gates);
+    let gates = gates.values::<A>()?;
+    let mut guards = [step.of_memory, step.of_input_share].map(WriteGuard::of);
+    let [of_memory, of_gates] = &mut guards;
+    let of_memory = of_memory.values::<A>()?;
+    let of_gates = of_gates.values::<A>()?;
+    step.of_cell.map(elements).transpose()?.iter().for_each(|of_cell| add(of_memory, of_cell));
+    for row in (0..rows).filter(|_| n > 0) {
+        let [of_output, before, after] = [&of_output, &before, &after].map(|all| &all[row * n..][..n]);
+        let of_memory = &mut of_memory[row * n..][..n];
+        let of_gates = &mut of_gates[row * width..][..width];
+        vectorised(
+            #[inline(always)]
+            || match step.cell {
+                Cell::Lstm => {
+                    let [admit, keep, news, show] = runs(&gates[row * 4 * n..], n);
+                    let [of_admit, of_keep, of_news, of_show] = runs_mut(of_gates, n);
+                    for unit in 0..n {
+                        let squashed = after[unit].hyperbolic_tangent();
+                        let of_after = of_memory[unit] + of_output[unit] * show[unit] * (one - squashed * squashed);
+                        of_admit[unit] = of_after * news[unit] * admit[unit] * (one - admit[unit]);
+                        of_keep[unit] = of_after * before[unit] * keep[unit] * (one - keep[unit]);
+                        of_news[unit] = of_after * admit[unit] * (one - news[unit] * news[unit]);
+                        of_show[unit] = of_output[unit] * squashed * show[unit] * (one - show[unit]);
+                        of_memory[unit] = of_after * keep[unit];
+                    }
+                }
+                Cell::Gru => {
+                    let [reset, keep, news, share] = runs(&gates[row * 4 * n..], n);
+                    let [of_reset, of_keep, of_news] = runs_mut(of_gates, n);
+                    for unit in 0..n {
+                        let of_after = of_memory[unit] + of_output[unit];
+                        of_news[unit] = of_after * (one - keep[unit]) * (one - news[unit] * news[unit]);
+                        of_keep[unit] = of_after * (before[unit] - news[unit]) * keep[unit] * (one - keep[unit]);
+                        of_reset[unit] = of_news[unit] * share[unit] * reset[unit] * (one - reset[unit]);
+                        of_memory[unit] = of_after * keep[unit];
+                    }
+                }
+            },
+        );
+    }
+    if let Some(of_state_share) = step.of_state_share {
+        let mut guard = WriteGuard::of(of_state_share);
+        let of_share = guard.values::<A>()?;
+        of_share.copy_from_slice(of_gates);
+        for (of_share, gates) in of_share.chunks_mut(width.max(1)).zip(gates.chunks(4 * n.max(1))) {
+            of_share[2 * n..].iter_mut().zip(gates).for_each(|(of_news, &reset)| *of_news *= reset);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,47 @@
+#![allow(unsafe_code)]
+
+use candle_core::Result;
+
+use super::sequence::{Cell, Step, StepBack};
+use crate::kernel::cuda::Argument::{Count, Optional, Values};
+use crate::kernel::cuda::{Kernel, ROWS, over_packs};
+
+static KERNEL: Kernel = Kernel::new(&[ROWS, include_str!("kernel.cu")]);
+
+pub(super) fn forward(step: Step<'_>) -> Result<()> {
+    let Step { cell, from_input, bias, gates, memories: [before, after], output } = step;
+    let (rows, units) = output.dims2()?;
+    let arguments = [
+        Values(output),
+        Values(after),
+        Values(gates),
+        Values(from_input),
+        Optional(bias),
+        Values(before),
+        Count(rows),
+        Count(units),
+    ];
+    let launch = over_packs(gates, rows * units, 1).with("IS_LSTM", cell == Cell::Lstm);
+    // SAFETY: the signature of `forward`, with the shapes and types that `Step` documents.
+    Ok(unsafe { KERNEL.launch("forward", &launch, &arguments) }?)
+}
+
+pub(super) fn backward(step: StepBack<'_>) -> Result<()> {
+    let (rows, units) = step.of_memory.dims2()?;
+    let arguments = [
+        Values(step.of_input_share),
+        Optional(step.of_state_share),
+        Values(step.of_memory),
+        Values(step.gates),
+        Values(step.memories[0]),
+        Values(step.memories[1]),
+        Optional(step.of_output),
+        Optional(step.of_cell),
+        Values(step.from_next),
+        Count(rows),
+        Count(units),
+    ];
+    let launch = over_packs(step.gates, rows * units, 1).with("IS_LSTM", step.cell == Cell::Lstm);
+    // SAFETY: the signature of `backward`, with the shapes and types that `StepBack` documents.
+    Ok(unsafe { KERNEL.launch("backward", &launch, &arguments) }?)
+}
