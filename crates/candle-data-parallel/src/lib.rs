@@ -26,7 +26,8 @@
 //! |---|---|
 //! | wrap a model | [`DataParallel`], [`Replicate`](trait@Replicate), [`Built`], [`devices`] |
 //! | pass in and return more than one tensor | [`Scatter`](trait@Scatter), [`Gather`](trait@Gather) |
-//! | train at full speed, and save checkpoints | [`Trainer`], [`optim`] |
+//! | train at full speed, and save checkpoints | [`Trainer`], [`optim`], [`data::Loader`] |
+//! | see the whole batch inside a closure | [`collective`], [`SyncBatchNorm`] |
 //! | use layers with a right backward, and fine-tune | [`nn`], [`nn::Pretrained`], [`Recompute`] |
 //! | check that a closure may be split, and its gradients | [`DataParallel::verify`], [`DataParallel::check_gradients`] |
 //! | run the four steps yourself | [`scatter()`], [`replicate()`], [`parallel_apply()`], [`gather()`] |
@@ -39,7 +40,8 @@ mod autograd;
 mod axis;
 mod candle_internals;
 mod checkpoint;
-mod collective;
+pub mod collective;
+pub mod data;
 mod data_parallel;
 pub mod devices;
 pub mod diagnose;
@@ -80,7 +82,7 @@ pub use crate::sampler::Sampler;
 pub use crate::scatter::{Cutter, Host, Scatter, Whole, scatter};
 pub use crate::sharded::Sharded;
 pub use crate::sync_batch_norm::{SyncBatchNorm, sync_batch_norm};
-pub use crate::train::{DiLoCo, Loss, Trainer, TrainerBuilder};
+pub use crate::train::{DiLoCo, Loss, Saving, Trainer, TrainerBuilder};
 pub use crate::transport::Transport;
 pub use crate::tree::{Along, Items, Merged};
 pub use crate::verify::{Cause, Verdict};

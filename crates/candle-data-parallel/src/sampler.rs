@@ -55,6 +55,11 @@ impl Sampler {
         Ok(Self { start: self.start + part.start, end: self.start + part.end, ..self })
     }
 
+    /// The number of this shard's indices in an epoch.
+    pub(crate) fn count(&self) -> usize {
+        self.end - self.start
+    }
+
     /// The most indices that an epoch may list or shuffle.
     pub const MAX_LEN: usize = u32::MAX as usize;
 

@@ -4,7 +4,7 @@ use candle_core::{ModuleT, Tensor, Var};
 use candle_nn::{BatchNorm, BatchNormConfig, VarBuilder};
 use runtime::kernel::arithmetic_dtype;
 
-use crate::autograd::all_sum;
+use crate::autograd::Meeting;
 use crate::error::{Result, invalid};
 use crate::replicate::{Replicate, Replicator};
 
@@ -62,7 +62,13 @@ impl SyncBatchNorm {
 
     /// The mean of each row of `values` over all replicas, and the number of values behind it.
     fn pooled_mean(&self, values: &Tensor) -> Result<(Tensor, f64)> {
-        let (sum, count) = all_sum(&values.sum_keepdim(1)?, values.dim(1)?, &self.name, self.running_mean().id())?;
+        let own = values.sum_keepdim(1)?;
+        let what = format!("the `SyncBatchNorm` layer `{}`", self.name);
+        let (sum, count) =
+            match Meeting::attend(&what, &own, own.dims(), values.dim(1)?, Some(self.running_mean().id()))? {
+                Some(meeting) => (meeting.sum(&own)?, meeting.counts.iter().sum()),
+                None => (own, values.dim(1)?),
+            };
         Ok(((sum / count as f64)?, count as f64))
     }
 

@@ -176,7 +176,7 @@ fn meetings_to_attend(communicator: &Communicator, seeds: &[Seed], meetings: &[T
     let root = common_root(seeds, &communicator.device)?;
     let nodes: HashSet<_> = root.iter().flat_map(backward_order).map(Tensor::id).collect();
     let own: Vec<usize> = (0..meetings.len()).filter(|&index| nodes.contains(&meetings[index].id())).collect();
-    let all = communicator.exchange(("the backward of `SyncBatchNorm`", usize::MAX), own)?;
+    let all = communicator.exchange(("the backward of a collective or of `SyncBatchNorm`", usize::MAX), own)?;
     let all: BTreeSet<usize> = all.into_iter().flatten().collect();
     Ok(all.into_iter().filter_map(|index| Some((meetings.get(index)?.clone(), None))).collect())
 }

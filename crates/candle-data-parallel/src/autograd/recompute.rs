@@ -87,7 +87,9 @@ impl<L: ModuleT + Send + Sync + 'static> Recompute<L> {
             return Ok(y);
         }
         if seat.meetings_so_far() != met_before {
-            invalid!("`Recompute` cannot run `SyncBatchNorm` again: wrap the layers before and after it instead");
+            invalid!(
+                "`Recompute` cannot run `SyncBatchNorm` or a collective again: wrap the layers before and after it instead"
+            );
         }
         // The input goes first, so that backward comes to it after the weights' gradients have left.
         let input = x.track_op().then(|| values.id());

@@ -156,6 +156,10 @@ impl Reader {
         refusal(&self.path, reason)
     }
 
+    pub fn has_field(&self, key: &str) -> bool {
+        self.metadata.metadata().as_ref().is_some_and(|fields| fields.contains_key(key))
+    }
+
     pub fn field<T: FromStr>(&self, key: &str) -> Result<T> {
         let text = self.metadata.metadata().as_ref().and_then(|fields| fields.get(key));
         text.and_then(|text| text.parse().ok())

@@ -9,7 +9,6 @@ use std::collections::HashMap;
 use candle_core::Tensor;
 use runtime::{Event, Stream, bind, copy_into, empty, flat};
 
-use super::Offer;
 use crate::error::Result;
 use crate::group::{Communicator, GroupGuard};
 
@@ -20,6 +19,9 @@ const SMALLEST_PIECE: usize = 1 << 20;
 const PIECES: usize = 150;
 /// A thread hands this many pieces to the next at a time.
 const PIECES_AT_A_TIME: usize = 4;
+
+/// A contiguous tensor that other members may read once the event has happened.
+type Offer = (Tensor, Event);
 
 /// Ranks, each with the contiguous tensors that it wants filled.
 pub type Receivers = Vec<(usize, Vec<Tensor>)>;

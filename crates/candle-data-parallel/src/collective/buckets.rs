@@ -14,6 +14,23 @@ use crate::group::Communicator;
 /// A bucket closes at this size. A tensor at least as large has one to itself, and is not copied.
 const BUCKET_BYTES: usize = 24 << 20;
 
+/// For [`Sizing::LargeEarly`].
+const EARLY_GROWTH: usize = 4;
+
+/// Padded parts are whole multiples of this many elements, which keeps NCCL and vector loads on their fast paths.
+const PART_UNIT: usize = 128;
+
+/// How the sizes of buckets vary over a backward.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sizing {
+    /// For a route that is busy throughout, and so must start early.
+    Even,
+    /// Larger in the first half, whose travel has time to hide, since each bucket costs driver calls.
+    LargeEarly,
+    /// Nothing overlaps the last gradients, so a large one among them is cut: one piece is summed while the next travels.
+    CutTail,
+}
+
 /// A run of one tensor's elements in a bucket.
 #[derive(Clone)]
 pub struct Segment {
@@ -63,18 +80,15 @@ impl Segment {
 }
 
 impl Bucket {
-    /// The most elements that one of `owners` gets.
+    /// The length of each part, if they are padded to be equal. No part is ever longer.
     pub fn part_len(&self, owners: usize) -> usize {
-        self.len.div_ceil(owners)
+        self.len.div_ceil(owners).next_multiple_of(PART_UNIT)
     }
 }
 
 impl Buckets {
     /// `items` are the types and sizes of tensors, roughly in the order of forward.
-    ///
-    /// The first ones get their gradients when backward is over, so nothing overlaps their travel. `cuts_tail`
-    /// cuts large ones among those into several buckets, so that one is summed while the next travels.
-    pub fn new(items: &[(DType, usize)], cuts_tail: bool) -> Self {
+    pub fn new(items: &[(DType, usize)], sizing: Sizing) -> Self {
         let mut buckets = Self { list: Vec::new(), places: vec![Vec::new(); items.len()] };
         let mut open: HashMap<DType, usize> = HashMap::new();
         let total: usize = items.iter().map(|&(dtype, len)| len * dtype.size_in_bytes()).sum();
@@ -83,7 +97,8 @@ impl Buckets {
             let bytes = len * dtype.size_in_bytes();
             ahead -= bytes;
             if bytes >= BUCKET_BYTES {
-                let pieces = if cuts_tail && ahead < total / 5 { bytes.div_ceil(BUCKET_BYTES) } else { 1 };
+                let pieces =
+                    if sizing == Sizing::CutTail && ahead < total / 5 { bytes.div_ceil(BUCKET_BYTES) } else { 1 };
                 let piece = len.div_ceil(pieces);
                 for start in (0..len).step_by(piece) {
                     let bucket = buckets.start(dtype);
@@ -93,7 +108,12 @@ impl Buckets {
             }
             let bucket = *open.entry(dtype).or_insert_with(|| buckets.start(dtype));
             buckets.add(bucket, item, 0..len);
-            if buckets.list[bucket].len * dtype.size_in_bytes() >= BUCKET_BYTES {
+            let limit = if sizing == Sizing::LargeEarly && ahead > total / 2 {
+                EARLY_GROWTH * BUCKET_BYTES
+            } else {
+                BUCKET_BYTES
+            };
+            if buckets.list[bucket].len * dtype.size_in_bytes() >= limit {
                 open.remove(&dtype);
             }
         }
@@ -156,8 +176,8 @@ mod tests {
 
     const FULL: usize = BUCKET_BYTES / 4;
 
-    fn layout(lens: &[usize], cuts_tail: bool) -> Vec<Vec<(usize, Range<usize>, usize)>> {
-        let buckets = Buckets::new(&lens.iter().map(|&len| (DType::F32, len)).collect::<Vec<_>>(), cuts_tail);
+    fn layout(lens: &[usize], sizing: Sizing) -> Vec<Vec<(usize, Range<usize>, usize)>> {
+        let buckets = Buckets::new(&lens.iter().map(|&len| (DType::F32, len)).collect::<Vec<_>>(), sizing);
         let describe = |segment: &Segment| (segment.item, segment.elements.clone(), segment.at);
         buckets.list.iter().map(|bucket| bucket.segments.iter().map(describe).collect()).collect()
     }
@@ -165,18 +185,24 @@ mod tests {
     #[test]
     fn small_tensors_share_a_bucket_from_the_last_on_and_a_large_one_is_alone() {
         let expected = [vec![(4, 0..3, 0), (1, 0..FULL - 1, 3)], vec![(2, 0..FULL, 0)], vec![(0, 0..5, 0)]];
-        assert_eq!(layout(&[5, FULL - 1, FULL, 0, 3], false), expected);
+        assert_eq!(layout(&[5, FULL - 1, FULL, 0, 3], Sizing::Even), expected);
     }
 
     #[test]
     fn only_a_large_tensor_at_the_start_of_forward_is_cut() {
         let expected = [[(1, 0..2 * FULL, 0)], [(0, 0..FULL, 0)], [(0, FULL..2 * FULL, 0)]];
-        assert_eq!(layout(&[2 * FULL, 2 * FULL], true), expected);
+        assert_eq!(layout(&[2 * FULL, 2 * FULL], Sizing::CutTail), expected);
+    }
+
+    #[test]
+    fn early_buckets_may_be_larger() {
+        let lens = layout(&[FULL / 2; 20], Sizing::LargeEarly).iter().map(Vec::len).collect::<Vec<_>>();
+        assert_eq!(lens, [8, 2, 2, 2, 2, 2, 2]);
     }
 
     #[test]
     fn a_sum_arrives_with_the_last_item_of_its_bucket() {
-        let buckets = Buckets::new(&[(DType::F32, 1), (DType::F64, 1), (DType::F32, 1)], false);
+        let buckets = Buckets::new(&[(DType::F32, 1), (DType::F64, 1), (DType::F32, 1)], Sizing::Even);
         let mut items = [2, 1, 0];
         buckets.sort_by_arrival(&mut items);
         assert_eq!(items, [1, 2, 0]);

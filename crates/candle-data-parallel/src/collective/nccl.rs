@@ -1,51 +1,74 @@
-//! Collectives by NCCL, which needs every GPU of the group, and parts of equal length.
+//! Collectives by NCCL, which needs every GPU of the group, and parts of equal length. They carry no checksums.
 
 use std::sync::Arc;
 
-use candle_core::{Device, Tensor};
-use runtime::{Event, Nccl, NcclOperation, Stream, warn};
+use candle_core::{DType, Device, Tensor};
+use runtime::{Event, Nccl, NcclOperation, Route, warn};
 
-use super::peer::PeerCopies;
+use super::parcels::Parcels;
 use super::{Collective, Member, Offer, part};
 use crate::error::Result;
 
+/// What NCCL has no collective for goes by `others`.
+struct OnNccl {
+    nccl: Nccl,
+    others: Parcels,
+}
+
 /// NCCL if it starts, and otherwise peer copies.
-pub(super) fn open(devices: &[Device]) -> Arc<dyn Collective> {
-    match Nccl::new(devices) {
-        Ok(nccl) => Arc::new(nccl),
+pub(super) fn open(devices: &[Device], buffers: &[(DType, usize)]) -> Arc<dyn Collective> {
+    let others = Parcels::new(Route::Direct);
+    match Nccl::new(devices, buffers) {
+        Ok(nccl) => Arc::new(OnNccl { nccl, others }),
         Err(error) => {
             warn(&format!("going on with plain copies: {error}"));
-            Arc::new(PeerCopies)
+            Arc::new(others)
         }
     }
 }
 
-/// The first member queues the operation for all, so that no rank can be missing from it.
-fn run(nccl: &Nccl, operation: NcclOperation, name: &'static str, member: Member<'_>, buffers: &[Offer]) -> Result<()> {
-    let Member { communicator, stream, bucket } = member;
-    if communicator.position() == 0 {
-        communicator.post((name, bucket), nccl.run(operation, buffers)?);
+impl OnNccl {
+    /// The first member queues the operation for all, so that no rank can be missing from it.
+    fn run(&self, operation: NcclOperation, name: &'static str, member: Member<'_>, buffer: &Tensor) -> Result<()> {
+        let Member { communicator, topic, .. } = member;
+        let buffers = communicator.exchange(topic, (buffer.clone(), member.after.record()?))?;
+        if communicator.position() == 0 {
+            communicator.post((name, topic.1), self.nccl.run(operation, &buffers)?);
+        }
+        let done: Vec<Event> = communicator.receive((name, topic.1), communicator.members[0])?;
+        Ok(member.stream.wait(&done[communicator.position()])?)
     }
-    let done: Vec<Event> = communicator.receive((name, bucket), communicator.members[0])?;
-    Ok(stream.wait(&done[communicator.position()])?)
 }
 
-impl Collective for Nccl {
-    fn copy(&self, stream: &Stream, target: &Tensor, source: &Offer) -> Result<()> {
-        PeerCopies.copy(stream, target, source)
+impl Collective for OnNccl {
+    fn offer(&self, member: Member<'_>, parts: Vec<Tensor>) -> Result<Vec<Offer>> {
+        self.others.offer(member, parts)
     }
 
-    fn reduce_scatter(&self, member: Member<'_>, buffers: &[Offer], _: &Tensor) -> Result<Vec<Tensor>> {
-        run(self, NcclOperation::ReduceScatter, "NCCL's reduce-scatter", member, buffers)?;
-        let own = member.communicator.position();
-        Ok(vec![part(&buffers[own].0, own, buffers.len())?])
+    fn route(&self) -> Route {
+        self.others.route()
     }
 
-    fn all_gather(&self, member: Member<'_>, buffers: &[Offer], _: bool) -> Result<()> {
-        run(self, NcclOperation::AllGather, "NCCL's all-gather", member, buffers)
+    fn reduce_scatter(&self, member: Member<'_>, buffer: &Tensor, _: &Tensor) -> Result<Vec<Tensor>> {
+        self.run(NcclOperation::ReduceScatter, "NCCL's reduce-scatter", member, buffer)?;
+        Ok(vec![part(buffer, member.communicator.position(), member.communicator.members.len())?])
+    }
+
+    fn all_gather(&self, member: Member<'_>, buffer: &Tensor) -> Result<()> {
+        self.run(NcclOperation::AllGather, "NCCL's all-gather", member, buffer)
     }
 
     fn check(&self) -> Result<()> {
-        Ok(Nccl::check(self)?)
+        if self.route() == Route::Host {
+            crate::error::invalid!(
+                "a link between the GPUs lost data, and NCCL's collectives carry no checksums, so the weights may be wrong: \
+                 resume from the last checkpoint, with `set_transport(Transport::Host)`"
+            );
+        }
+        Ok(self.nccl.check()?)
+    }
+
+    fn distrust_links(&self) {
+        self.others.distrust_links();
     }
 }

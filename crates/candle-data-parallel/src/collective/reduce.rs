@@ -52,7 +52,8 @@ impl ReduceToPrimary {
         } else if communicator.rank > 0 {
             let plan = buckets.agree(communicator, schedule)?;
             let senders = communicator.among(&communicator.members[1..]);
-            let wire = Wire { collective: by_copies(communicator.route), dtype: None, is_padded: false };
+            let wire =
+                Wire { collective: by_copies(communicator.route), dtype: None, is_padded: false, mismatches: None };
             let reducer = Box::new(Reducer::new(senders, buckets.clone(), plan, &schedule.items, wire)?);
             Role::Sender { reducer, delivered: Vec::new() }
         } else {
@@ -74,7 +75,7 @@ impl ReduceToPrimary {
             return Ok(());
         };
         reducer.put(item, term)?;
-        if reducer.plan.overlaps { send(reducer, delivered, false) } else { Ok(()) }
+        if reducer.plan.overlaps { send(reducer, delivered) } else { Ok(()) }
     }
 
     /// This rank's terms for [`add_up`](super::add_up), all on the primary.
@@ -84,7 +85,7 @@ impl ReduceToPrimary {
         match role {
             Role::Local => {}
             Role::Sender { mut reducer, mut delivered } => {
-                send(&mut reducer, &mut delivered, true)?;
+                send(&mut reducer, &mut delivered)?;
                 reducer.check_all_launched()?;
                 communicator.post(GIVEN, std::mem::take(&mut reducer.is_given));
                 communicator.post(DELIVERED, delivered);
@@ -122,14 +123,13 @@ impl ReduceToPrimary {
     }
 }
 
-/// Sums and delivers the full buckets. Until backward ends each may be deferred, so that no sum competes with it.
-fn send(reducer: &mut Reducer, delivered: &mut Vec<Event>, backward_has_ended: bool) -> Result<()> {
+/// Sums and delivers the full buckets.
+fn send(reducer: &mut Reducer, delivered: &mut Vec<Event>) -> Result<()> {
     let senders = reducer.communicator.clone();
-    let has_company = senders.members.len() > 1;
-    while let Some(Arrived { bucket, terms, stream }) = reducer.next(|_| has_company && !backward_has_ended)? {
+    while let Some(Arrived { bucket, terms, stream }) = reducer.next()? {
         let own = &terms[senders.position()];
-        if has_company {
-            stream.sum(own, &terms, 1.0, None)?;
+        if senders.members.len() > 1 {
+            stream.sum(own, &terms, 1.0)?;
         }
         let arrival = || Ok(senders.receive::<Arc<[Tensor]>>(SPACE, 0)?[delivered.len()].clone());
         let delivery = reducer.gather(bucket, own, &stream, arrival)?;

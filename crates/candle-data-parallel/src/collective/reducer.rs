@@ -5,12 +5,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
-use runtime::{Event, Stream, empty, flat};
+use runtime::kernel::Conversion;
+use runtime::{Event, Route, Stream, empty, flat};
 
+use super::buckets::Bucket;
 use super::{Buckets, Collective, Member, Offer, Plan, part};
 use crate::candle_internals::memory_of;
 use crate::error::{Result, invalid};
-use crate::group::Communicator;
+use crate::group::{Communicator, Topic};
 
 /// How buckets travel.
 #[derive(Clone)]
@@ -20,6 +22,8 @@ pub struct Wire {
     pub dtype: Option<DType>,
     /// Whether they are padded with zeros, so that all parts are equally long.
     pub is_padded: bool,
+    /// For a collective that was [opened](super::open): this member's flags for damaged gradients and for damaged weights.
+    pub mismatches: Option<[Tensor; 2]>,
 }
 
 /// The terms whose sum is a member's part of a bucket. They are valid on `stream`, until the next arrive.
@@ -47,8 +51,8 @@ pub struct Reducer {
     missing: Vec<usize>,
     /// How many buckets of the plan's order have been launched.
     launched: usize,
-    /// A launched bucket that has not been handed out, and the point at which its terms have arrived.
-    deferred: Option<(Arrived, Event)>,
+    /// For each bucket, the gradients that one launch will copy into it when it is full.
+    unpacked: Vec<Vec<Conversion>>,
 }
 
 impl Reducer {
@@ -85,7 +89,7 @@ impl Reducer {
             buffers: vec![None; buckets.list.len()],
             is_given: vec![false; is_announced.len()],
             launched: 0,
-            deferred: None,
+            unpacked: buckets.list.iter().map(|_| Vec::new()).collect(),
             communicator,
             plan,
             buckets,
@@ -96,8 +100,9 @@ impl Reducer {
         })
     }
 
-    fn padded(&self, len: usize) -> usize {
-        if self.wire.is_padded { len.next_multiple_of(self.communicator.members.len()) } else { len }
+    fn padded(&self, bucket: &Bucket) -> usize {
+        let owners = self.communicator.members.len();
+        if self.wire.is_padded { bucket.part_len(owners) * owners } else { bucket.len }
     }
 
     /// This member's copy of a bucket, padding included.
@@ -106,8 +111,7 @@ impl Reducer {
             return Ok(buffer.clone());
         }
         let bucket = &self.buckets.list[index];
-        let buffer =
-            empty(self.padded(bucket.len), self.wire.dtype.unwrap_or(bucket.dtype), &self.communicator.device)?;
+        let buffer = empty(self.padded(bucket), self.wire.dtype.unwrap_or(bucket.dtype), &self.communicator.device)?;
         self.main.zero(&buffer.narrow(0, bucket.len, buffer.elem_count() - bucket.len)?)?;
         for segment in bucket.segments.iter().filter(|segment| !self.is_announced[segment.item]) {
             self.main.zero(&segment.within(&buffer)?)?;
@@ -129,14 +133,17 @@ impl Reducer {
             let bucket = &buckets.list[index];
             let segment = &bucket.segments[segment];
             let values = gradient.as_ref().map(|all| all.narrow(0, segment.elements.start, segment.elements.len()));
-            let fills_buffer = segment.elements.len() == self.padded(bucket.len);
+            let fills_buffer = segment.elements.len() == self.padded(bucket);
             match values.transpose()? {
                 Some(values) if fills_buffer && values.dtype() == self.wire.dtype.unwrap_or(bucket.dtype) => {
                     self.buffers[index] = Some(values)
                 }
                 values => {
                     let place = segment.within(&self.buffer(index)?)?;
-                    values.map_or_else(|| self.main.zero(&place), |values| self.main.convert(&place, &values, None))?
+                    match values {
+                        Some(values) => self.unpacked[index].push(Conversion::new(place, values)),
+                        None => self.main.zero(&place)?,
+                    }
                 }
             }
             self.missing[index] -= 1;
@@ -149,24 +156,20 @@ impl Reducer {
         self.plan.order.get(self.launched).copied().filter(|&index| self.missing[index] == 0)
     }
 
-    /// Launches the next bucket if it is full, and hands out terms to sum.
-    ///
-    /// A bucket that `may_defer` is handed out only when the one after it is full, and on the main
-    /// stream. Its terms have arrived by then, and no side stream competes with backward for the GPU.
-    pub fn next(&mut self, may_defer: impl Fn(usize) -> bool) -> Result<Option<Arrived>> {
-        let next_is_full = self.full_bucket().is_some();
-        if let Some((arrived, event)) = self.deferred.take_if(|(arrived, _)| next_is_full || !may_defer(arrived.bucket))
-        {
-            self.main.wait(&event)?;
-            return Ok(Some(Arrived { stream: self.main.clone(), ..arrived }));
-        }
+    /// Launches the next bucket if it is full, and hands out its terms to sum.
+    pub fn next(&mut self) -> Result<Option<Arrived>> {
         let Some(bucket) = self.full_bucket() else { return Ok(None) };
-        let arrived = Arrived { bucket, terms: self.reduce_scatter(bucket)?, stream: self.reducing.clone() };
-        if may_defer(bucket) && self.full_bucket().is_none() {
-            self.deferred = Some((arrived, self.reducing.record()?));
-            return Ok(None);
+        self.launched += 1;
+        let buffer = self.buffer(bucket)?;
+        self.main.convert(&std::mem::take(&mut self.unpacked[bucket]), None)?;
+        // On peer links the collectives take turns, as NCCL's do. Through the host, one uploads while the other downloads.
+        if self.wire.collective.route() == Route::Direct {
+            self.reducing.wait(&self.gathering.record()?)?;
         }
-        Ok(Some(arrived))
+        // The last bucket's sum comes before these copies, on the same stream, so they may reuse its inbox.
+        let member = self.member(("a bucket of gradients", bucket), &self.main, &self.reducing, 0);
+        let terms = self.wire.collective.reduce_scatter(member, &buffer, &self.inboxes[&buffer.dtype()])?;
+        Ok(Some(Arrived { bucket, terms, stream: self.reducing.clone() }))
     }
 
     /// Call after the last [`next`](Self::next), so that a bucket that never filled is not taken for unused.
@@ -179,49 +182,52 @@ impl Reducer {
         Ok(())
     }
 
-    /// The last bucket's sum, on either stream, comes before these copies, so they may reuse its inbox.
-    fn reduce_scatter(&mut self, bucket: usize) -> Result<Vec<Tensor>> {
-        self.launched += 1;
-        let buffer = self.buffer(bucket)?;
-        let inbox = &self.inboxes[&buffer.dtype()];
-        let buffers = self.communicator.exchange(("a bucket of gradients", bucket), (buffer, self.main.record()?))?;
-        let member = Member { communicator: &self.communicator, stream: &self.reducing, bucket };
-        self.wire.collective.reduce_scatter(member, &buffers, inbox)
+    /// `flag` is the place of the collective's among the wire's `mismatches`.
+    fn member<'a>(&'a self, topic: Topic, after: &'a Stream, stream: &'a Stream, flag: usize) -> Member<'a> {
+        let mismatch = self.wire.mismatches.as_ref().map(|flags| &flags[flag]);
+        Member { communicator: &self.communicator, topic, after, stream, mismatch }
     }
 
-    /// Sends the part that this member has finished on `stream` to the others, and gets theirs if that
-    /// `is_wanted`. Gives the point at which both that and the work on `stream` are done.
-    pub fn all_gather(&mut self, bucket: usize, stream: &Stream, is_wanted: bool) -> Result<Event> {
+    /// Sends the part that this member has finished on `stream` to the others, and gets theirs. Gives the point at
+    /// which the whole bucket is here.
+    pub fn all_gather(&mut self, bucket: usize, stream: &Stream) -> Result<Event> {
         let buffer = self.buffer(bucket)?;
-        let finished = stream.record()?;
-        let buffers =
-            self.communicator.exchange(("a finished part of a bucket", bucket), (buffer, finished.clone()))?;
-        let member = Member { communicator: &self.communicator, stream: &self.gathering, bucket };
-        self.wire.collective.all_gather(member, &buffers, is_wanted)?;
-        self.gathering.wait(&finished)?;
+        let member = self.member(("a finished part of a bucket", bucket), stream, &self.gathering, 1);
+        self.wire.collective.all_gather(member, &buffer)?;
         Ok(self.gathering.record()?)
     }
 
-    /// Offers `part`, finished on `stream`, to the first member, which lays all members' parts into the tensor
+    /// Offers `own`, finished on `stream`, to the first member, which lays all members' parts into the tensor
     /// that `whole` gives. That may be on any device. The first member gets the point at which it is full.
     pub fn gather(
         &self,
         bucket: usize,
-        part: &Tensor,
+        own: &Tensor,
         stream: &Stream,
         whole: impl FnOnce() -> Result<Tensor>,
     ) -> Result<Option<Event>> {
         let topic = ("a part of a bucket for the primary", bucket);
-        self.communicator.post(topic, (part.clone(), stream.record()?));
         if self.communicator.position() > 0 {
+            let offer = self.wire.collective.offer(self.member(topic, stream, stream, 1), vec![own.clone()])?.remove(0);
+            self.communicator.post(topic, offer);
             return Ok(None);
         }
+        let finished = stream.record()?;
+        self.communicator.post(topic, Offer::Plain(own.clone(), finished.clone()));
         let whole = whole()?;
-        let parts: Vec<Offer> = self.communicator.collect(topic)?;
+        let offers: Vec<Offer> = self.communicator.collect(topic)?;
         let gathering = Stream::gathering(whole.device())?;
-        let is_in_place = memory_of(part) == memory_of(&whole);
-        self.wire.collective.gather(&gathering, &whole, &parts, &mut (usize::from(is_in_place)..parts.len()))?;
+        gathering.wait(&finished)?;
+        let owners = usize::from(memory_of(own) == memory_of(&whole))..offers.len();
+        let copies = owners.map(|owner| Ok((part(&whole, owner, offers.len())?, offers[owner].clone())));
+        self.wire.collective.fetch(self.member(topic, stream, &gathering, 1), copies.collect::<Result<_>>()?)?;
         Ok(Some(gathering.record()?))
+    }
+
+    /// Lets the host know, in time, of any part that arrived damaged. Call it after the last collective.
+    pub fn report_mismatches(&self) -> Result<()> {
+        let mut flags = self.wire.mismatches.iter().flatten().zip([&self.reducing, &self.gathering]);
+        Ok(flags.try_for_each(|(flag, stream)| stream.report_mismatch(flag))?)
     }
 
     /// The points at which the members have finished with each other's memory.

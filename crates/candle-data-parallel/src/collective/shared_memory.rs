@@ -1,20 +1,21 @@
 //! Collectives among CPU replicas, which can read each other's buckets where they are.
 
 use candle_core::Tensor;
-use runtime::{Route, Stream};
+use runtime::Route;
 
-use super::{Collective, Member, Offer, part};
+use super::{Collective, Member, part};
 use crate::error::Result;
 
 pub(super) struct SharedMemory;
 
 impl Collective for SharedMemory {
-    fn copy(&self, stream: &Stream, target: &Tensor, (source, ready): &Offer) -> Result<()> {
-        Ok(stream.copy(target, source, ready, Route::Direct)?)
+    fn route(&self) -> Route {
+        Route::Direct
     }
 
     /// The terms are views of buffers that the others are reading too, so their sum must go elsewhere.
-    fn reduce_scatter(&self, member: Member<'_>, buffers: &[Offer], _: &Tensor) -> Result<Vec<Tensor>> {
-        buffers.iter().map(|(buffer, _)| part(buffer, member.communicator.position(), buffers.len())).collect()
+    fn reduce_scatter(&self, member: Member<'_>, buffer: &Tensor, _: &Tensor) -> Result<Vec<Tensor>> {
+        let buffers = member.communicator.exchange(member.topic, buffer.clone())?;
+        buffers.iter().map(|buffer| part(buffer, member.communicator.position(), buffers.len())).collect()
     }
 }

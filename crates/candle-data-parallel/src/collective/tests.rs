@@ -17,7 +17,7 @@ fn buckets() -> Arc<Buckets> {
     // Two types make two buckets.
     Arc::new(Buckets::new(
         &[DType::F64, DType::F32, DType::F32, DType::F32].into_iter().zip(LENS).collect::<Vec<_>>(),
-        false,
+        Sizing::Even,
     ))
 }
 
@@ -43,22 +43,25 @@ fn assert_is_sum(item: usize, found: &Tensor) -> Result<()> {
 fn every_collective_gives_every_member_the_sum() -> Result<()> {
     let group = group()?;
     let buckets = buckets();
-    let best = open(&group.devices, Transport::Auto.resolve(&group.devices)?.0);
-    for collective in [best, by_copies(Route::Direct), by_copies(Route::Host)] {
-        let wire = Wire { collective, dtype: None, is_padded: true };
+    let best = open(&group.devices, Transport::Auto.resolve(&group.devices)?.0, &[(DType::F32, 3 * 128)]);
+    let through_host = open(&group.devices, Transport::Host, &[]);
+    for collective in [best, through_host, by_copies(Route::Direct), by_copies(Route::Host)] {
         let all_reduce = |communicator: &Communicator| {
+            let flag = Tensor::zeros(1, DType::F64, &communicator.device)?;
+            let mismatches = Some([flag.clone(), flag.clone()]);
+            let wire = Wire { collective: collective.clone(), dtype: None, is_padded: true, mismatches };
             let schedule = schedule(communicator.rank);
             let plan = buckets.agree(communicator, &schedule)?;
-            let mut reducer = Reducer::new(communicator.clone(), buckets.clone(), plan, &schedule.items, wire.clone())?;
+            let mut reducer = Reducer::new(communicator.clone(), buckets.clone(), plan, &schedule.items, wire)?;
             schedule.items.iter().try_for_each(|&item| reducer.put(item, Some(&term(item, communicator)?)))?;
             let main = Stream::main(&communicator.device)?;
-            while let Some(Arrived { bucket, terms, stream }) = reducer.next(|_| false)? {
+            while let Some(Arrived { bucket, terms, stream }) = reducer.next()? {
                 let sum = terms[0].zeros_like()?;
                 communicator.keep_alive(sum.clone());
                 stream.wait(&main.record()?)?;
-                stream.sum(&sum, &terms, 1.0, None)?;
-                stream.convert(&reducer.own_part(bucket)?, &sum, None)?;
-                reducer.all_gather(bucket, &stream, true)?;
+                stream.sum(&sum, &terms, 1.0)?;
+                stream.convert(&[runtime::kernel::Conversion::new(reducer.own_part(bucket)?, sum)], None)?;
+                reducer.all_gather(bucket, &stream)?;
             }
             reducer.finish()?.iter().try_for_each(|event| main.wait(event))?;
             for (index, bucket) in buckets.list.iter().enumerate() {
@@ -68,6 +71,7 @@ fn every_collective_gives_every_member_the_sum() -> Result<()> {
                     .iter()
                     .try_for_each(|segment| assert_is_sum(segment.item, &segment.within(&buffer)?))?;
             }
+            assert_eq!(flag.to_vec1::<f64>()?, [0.0]);
             Ok(())
         };
         group.enter(|guard| guard.run_all(all_reduce))?;

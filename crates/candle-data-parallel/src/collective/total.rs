@@ -42,7 +42,7 @@ impl Total {
             for (start, run, arrived) in &self.inbound {
                 main.wait(arrived)?;
                 let terms = [self.values.narrow(0, *start, run.elem_count())?, run.clone()];
-                main.sum(&terms[0], &terms[usize::from(!self.has_term)..], 1.0, None)?;
+                main.sum(&terms[0], &terms[usize::from(!self.has_term)..], 1.0)?;
             }
             self.inbound.clear();
         }
@@ -70,7 +70,7 @@ pub fn add_up(mut ranks: Vec<Totals>, items: usize) -> Result<Totals> {
             return Ok(terms.pop());
         }
         let terms = terms.into_iter().map(Total::wait).collect::<Result<Vec<_>>>()?;
-        Stream::main(terms[0].device())?.sum(&terms[0], &terms, 1.0, None)?;
+        Stream::main(terms[0].device())?.sum(&terms[0], &terms, 1.0)?;
         Ok(terms.into_iter().next().map(Total::of))
     };
     (0..items).map(total).collect()

@@ -8,7 +8,7 @@ use layers::replay::mix;
 use runtime::{Link, Route, Stream, bind, copy_into, empty, transfer};
 
 use super::median_time;
-use crate::collective::{self, Arrived, Buckets, Reducer, Schedule, Total, Wire, add_up};
+use crate::collective::{self, Arrived, Buckets, Reducer, Schedule, Sizing, Total, Wire, add_up};
 use crate::error::{Result, invalid};
 use crate::group::{Communicator, DeviceGroup};
 use crate::{Transport, devices};
@@ -36,6 +36,7 @@ pub struct LinkTest {
 /// Tests each ordered pair of GPUs. CPU replicas share their memory, and have no links.
 pub fn test_links(devices: &[Device]) -> Result<Vec<LinkTest>> {
     let devices = devices::assign(devices.iter().cloned())?;
+    runtime::examine_links(&devices)?;
     let pairs = (0..devices.len()).flat_map(|from| (0..devices.len()).map(move |to| (from, to)));
     let test = |(from, to): (usize, usize)| {
         let ends = [devices[from].clone(), devices[to].clone()];
@@ -77,8 +78,8 @@ pub fn time_collectives(devices: &[Device], transport: Transport, bytes: usize) 
         invalid!("a collective needs at least two `devices` and four `bytes`");
     }
     group.set_transport(transport)?;
-    let wire = Wire { collective: collective::open(&group.devices, group.transport()), dtype: None, is_padded: true };
-    let buckets = Arc::new(Buckets::new(&[(DType::F32, len)], false));
+    let collective = collective::open(&group.devices, group.transport(), &[]);
+    let buckets = Arc::new(Buckets::new(&[(DType::F32, len)], Sizing::Even));
     let values =
         group.enter(|guard| guard.run_all(|communicator| Ok(Tensor::zeros(len, DType::F32, &communicator.device)?)))?;
     let receivers: Vec<_> = values.iter().map(|values| vec![values.clone()]).enumerate().skip(1).collect();
@@ -90,13 +91,21 @@ pub fn time_collectives(devices: &[Device], transport: Transport, bytes: usize) 
         || add_up(values.iter().map(|values| vec![Some(Total::of(values.clone()))]).collect(), 1).map(drop);
     let by_buckets = |communicator: &Communicator| {
         let plan = buckets.agree(communicator, &Schedule { items: vec![0], meetings: None })?;
-        let mut reducer = Reducer::new(communicator.clone(), buckets.clone(), plan, &[0], wire.clone())?;
+        let flag = Tensor::zeros(1, DType::F64, &communicator.device)?;
+        communicator.keep_alive(flag.clone());
+        let wire = Wire {
+            collective: collective.clone(),
+            dtype: None,
+            is_padded: true,
+            mismatches: Some([flag.clone(), flag]),
+        };
+        let mut reducer = Reducer::new(communicator.clone(), buckets.clone(), plan, &[0], wire)?;
         reducer.put(0, Some(&values[communicator.rank]))?;
-        while let Some(Arrived { bucket, terms, stream }) = reducer.next(|_| false)? {
+        while let Some(Arrived { bucket, terms, stream }) = reducer.next()? {
             if terms.len() > 1 {
-                stream.sum(&terms[communicator.rank], &terms, 1.0, None)?;
+                stream.sum(&terms[communicator.rank], &terms, 1.0)?;
             }
-            reducer.all_gather(bucket, &stream, true)?;
+            reducer.all_gather(bucket, &stream)?;
         }
         let main = Stream::main(&communicator.device)?;
         Ok(reducer.finish()?.iter().try_for_each(|event| main.wait(event))?)

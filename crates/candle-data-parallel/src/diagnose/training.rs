@@ -4,22 +4,14 @@ use std::time::Duration;
 
 use candle_core::{Device, Module, Tensor, Var};
 use candle_nn::{AdamW, Linear, Optimizer, ParamsAdamW};
-use layers::replay::mix;
 
-use super::median_time;
+use super::{median_time, noise, relative_error};
 use crate::error::Result;
 use crate::{DataParallel, Mean, devices};
 
 const TOLERANCE: f64 = 1e-4;
 /// Scaling is measured on the first width at which one device's step takes this long.
 const LONG_ENOUGH: Duration = Duration::from_millis(20);
-
-/// Values from `-scale` to `scale`, the same for the same seed on any device.
-fn noise(seed: u64, (rows, columns): (usize, usize), scale: f64, device: &Device) -> candle_core::Result<Tensor> {
-    let values = (0..rows * columns)
-        .map(|index| (((mix(mix(seed) + index as u64) >> 40) as f64 / f64::from(1 << 23) - 1.0) * scale) as f32);
-    Tensor::from_vec(values.collect(), (rows, columns), device)
-}
 
 fn network(width: usize, device: &Device) -> candle_core::Result<(Vec<Linear>, Vec<Var>)> {
     let weight = |seed| Var::from_tensor(&noise(seed, (width, width), (3.0 / width as f64).sqrt(), device)?);
@@ -30,22 +22,6 @@ fn network(width: usize, device: &Device) -> candle_core::Result<(Vec<Linear>, V
 fn loss(layers: &[Linear], x: &Tensor) -> candle_core::Result<Tensor> {
     let y = layers.iter().try_fold(x.clone(), |h, layer| layer.forward(&h)?.tanh())?;
     (y - x)?.sqr()?.mean(1)?.mean_all()
-}
-
-/// The largest difference over the largest value; infinite if either has a NaN.
-fn relative_error<'a>(pairs: impl Iterator<Item = (Option<&'a Tensor>, Option<&'a Tensor>)>) -> Result<f64> {
-    let mut gap = 0f32;
-    let mut size = 0f32;
-    for pair in pairs {
-        let (Some(found), Some(expected)) = pair else { return Ok(f64::INFINITY) };
-        for (found, expected) in
-            found.flatten_all()?.to_vec1::<f32>()?.into_iter().zip(expected.flatten_all()?.to_vec1::<f32>()?)
-        {
-            gap = if (found - expected).is_nan() { f32::INFINITY } else { gap.max((found - expected).abs()) };
-            size = size.max(expected.abs());
-        }
-    }
-    Ok(f64::from(gap / size))
 }
 
 /// Parallel training against plain candle on the primary.

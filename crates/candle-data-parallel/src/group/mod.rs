@@ -12,8 +12,8 @@ mod workers;
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{self, Arc};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{self, Arc, Weak};
 use std::thread::ThreadId;
 use std::time::Duration;
 
@@ -55,7 +55,13 @@ pub(crate) struct DeviceGroup {
     /// The shortest time after which a caller gives up waiting for another.
     patience: Duration,
     warned: Mutex<HashSet<&'static str>>,
+    /// The number of lost copies, in the whole process, that this group has dealt with.
+    known_losses: AtomicUsize,
+    repairs: Mutex<Vec<Weak<Repair>>>,
 }
+
+/// Undoes the damage of a lost copy, while every device is idle.
+pub(crate) type Repair = dyn Fn() -> Result<()> + Send + Sync;
 
 /// The sole use of a group.
 pub(crate) struct GroupGuard<'a> {
@@ -76,6 +82,8 @@ impl DeviceGroup {
             times_locked: AtomicU64::new(0),
             patience: stall::DEFAULT_LIMIT,
             warned: Mutex::default(),
+            known_losses: runtime::lost_copies(&[]).unwrap_or(0).into(),
+            repairs: Mutex::default(),
             devices,
         }
     }
@@ -109,6 +117,7 @@ impl DeviceGroup {
         let _context = runtime::bind(self.primary());
         let guard = GroupGuard { group: self, route: self.transport().route(), runs: RefCell::default() };
         IS_INSIDE.set(true);
+        let work = |guard: &GroupGuard<'_>| work(guard).and_then(|value| guard.check_copies().map(|()| value));
         let outcome = contain(|| {
             if !runtime::is_per_thread(self.primary()) {
                 return work(&guard);
@@ -169,6 +178,18 @@ impl DeviceGroup {
         }
     }
 
+    /// Runs `repair` after each lost copy, for as long as the caller keeps it.
+    pub fn on_lost_copy(&self, repair: &Arc<Repair>) {
+        let mut repairs = self.repairs.lock();
+        repairs.retain(|repair| repair.strong_count() > 0);
+        repairs.push(Arc::downgrade(repair));
+    }
+
+    /// Whether a copy has been lost that no call has reported yet. It waits for the checks of plain copies.
+    pub fn has_lost_copy(&self) -> Result<bool> {
+        Ok(self.primary().is_cuda() && runtime::lost_copies(&self.devices)? != self.known_losses.load(Ordering::SeqCst))
+    }
+
     /// Runs work on the primary's memory, with every core if that is the CPU's.
     pub fn run_wide<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         self.workers.run_wide(work)?
@@ -189,6 +210,27 @@ impl DeviceGroup {
 }
 
 impl GroupGuard<'_> {
+    /// Fails, once, if a copy between GPUs has arrived damaged. Call it before anything that was copied is kept.
+    pub fn check_copies(&self) -> Result<()> {
+        let group = self.group;
+        if !group.has_lost_copy()? {
+            return Ok(());
+        }
+        runtime::synchronize(&group.devices)?;
+        group.known_losses.store(runtime::lost_copies(&group.devices)?, Ordering::SeqCst);
+        *group.transport.lock() = Transport::Host;
+        let repairs: Vec<_> = group.repairs.lock().iter().filter_map(Weak::upgrade).collect();
+        repairs.iter().try_for_each(|repair| repair())?;
+        runtime::synchronize(&group.devices)?;
+        Err(Error::Device {
+            device: group.devices.iter().map(label).collect::<Vec<_>>().join(","),
+            message: "a link between these GPUs lost data: a copy did not match its checksum. No damaged value was kept, and \
+                      copies go through host memory from now on, so repeat the call, or go on from a trainer's `steps()`. \
+                      `Transport::Host` avoids the links from the start; see the `doctor` example"
+                .into(),
+        })
+    }
+
     /// Runs one job on each listed rank, all at once, and gives the results in that order.
     pub fn run<J: Send, T: Send>(
         &self,

@@ -89,7 +89,7 @@ impl Rendezvous {
                 invalid!("stopped, because another replica failed")
             }
             Some(absent) => invalid!(
-                "replica {absent} never reached {}: every replica must run the same `SyncBatchNorm` layers in the same order",
+                "replica {absent} never reached {}: every replica must run the same collectives and `SyncBatchNorm` layers in the same order",
                 topic.0
             ),
             None => {}

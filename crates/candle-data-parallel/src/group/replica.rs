@@ -90,8 +90,8 @@ thread_local! {
 static BY_BUFFER: LazyLock<Mutex<HashMap<TensorId, Arc<Mutex<Running>>>>> = LazyLock::new(Mutex::default);
 
 /// Runs `work` on the replica whose closure this thread is running, or else on the one that has this `buffer`.
-pub(crate) fn with_running_for<T>(buffer: TensorId, work: impl FnOnce(&mut Running) -> T) -> Option<T> {
-    let running = RUNNING.with_borrow(Clone::clone).or_else(|| BY_BUFFER.lock().get(&buffer).cloned())?;
+pub(crate) fn with_running_for<T>(buffer: Option<TensorId>, work: impl FnOnce(&mut Running) -> T) -> Option<T> {
+    let running = RUNNING.with_borrow(Clone::clone).or_else(|| BY_BUFFER.lock().get(&buffer?).cloned())?;
     Some(work(&mut running.lock()))
 }
 

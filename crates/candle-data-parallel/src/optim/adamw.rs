@@ -3,7 +3,8 @@
 use candle_core::Tensor;
 use runtime::kernel::Real;
 
-use super::optimizer::{Elementwise, Optimizer, Update, zeros};
+use super::UpdateRule;
+use super::fused::{Elementwise, Fused, Updates, fused_methods, zeros};
 use crate::error::{Result, check_fraction, check_rate};
 
 /// Adam with decoupled weight decay, as candle's and PyTorch's, and with their defaults.
@@ -25,26 +26,30 @@ impl Default for AdamW {
     }
 }
 
-impl Optimizer for AdamW {
+impl UpdateRule for AdamW {
     fn name(&self) -> &'static str {
         "adamw"
     }
 
-    fn check(&self) -> Result<()> {
+    fn check(&self) -> candle_core::Result<()> {
         check_rate("`weight_decay`", self.weight_decay)?;
         check_rate("`eps`", self.eps)?;
         check_fraction("`beta1`", self.beta1)?;
-        check_fraction("`beta2`", self.beta2)
+        Ok(check_fraction("`beta2`", self.beta2)?)
     }
 
-    fn init(&self, weight: &Tensor) -> Result<Vec<Tensor>> {
+    fn init(&self, weight: &Tensor) -> candle_core::Result<Vec<Tensor>> {
         zeros(weight, 2)
     }
 
-    fn update(&self, update: &Update<'_>) -> Result<()> {
-        let decay = if update.decays { self.weight_decay } else { 0.0 };
-        let shrink = 1.0 - update.learning_rate * decay;
-        update.fused::<Self, 4>(&[update.learning_rate, shrink, self.eps, self.beta1, self.beta2])
+    fused_methods!();
+}
+
+impl Fused for AdamW {
+    fn apply(&self, updates: &Updates<'_>) -> Result<()> {
+        let decay = updates.decay(self.weight_decay);
+        let shrink = 1.0 - updates.learning_rate * decay;
+        updates.run::<Self, 4>(&[updates.learning_rate, shrink, self.eps, self.beta1, self.beta2])
     }
 }
 
@@ -55,7 +60,7 @@ impl Elementwise<4> for AdamW {
         [&settings[..3], &moment(settings[3]), &moment(settings[4])].concat()
     }
 
-    #[inline]
+    #[inline(always)]
     fn update<A: Real>(coefficients: &[A], [weight, gradient, mean, square]: [A; 4]) -> [A; 4] {
         let [rate, shrink, eps, keep1, take1, unbias1, keep2, take2, unbias2] =
             std::array::from_fn(|at| coefficients[at]);

@@ -1,4 +1,4 @@
-//! Optimizers for [`TrainerBuilder::optimizer`](crate::TrainerBuilder::optimizer).
+//! Optimizers for [`TrainerBuilder::optimizer`](crate::TrainerBuilder::optimizer), and schedules.
 //!
 //! ```
 //! use candle_core::{Device, Tensor, Var};
@@ -12,8 +12,16 @@
 //! ```
 
 mod adamw;
-pub(crate) mod optimizer;
+pub(crate) mod fused;
+mod lion;
+mod muon;
+mod rule;
+mod schedule;
 mod sgd;
 
 pub use self::adamw::AdamW;
+pub use self::lion::Lion;
+pub use self::muon::Muon;
+pub use self::rule::{Step, UpdateRule};
+pub use self::schedule::{warmup_cosine, warmup_linear};
 pub use self::sgd::Sgd;

@@ -3,7 +3,8 @@
 use candle_core::Tensor;
 use runtime::kernel::Real;
 
-use super::optimizer::{Elementwise, Optimizer, Update, zeros};
+use super::UpdateRule;
+use super::fused::{Elementwise, Fused, Updates, fused_methods, zeros};
 use crate::error::{Result, check_fraction, check_rate};
 
 /// Gradient descent, as PyTorch's: `g += weight_decay * w; v = momentum * v + g; w -= lr * v`.
@@ -18,24 +19,28 @@ pub struct Sgd {
     pub nesterov: bool,
 }
 
-impl Optimizer for Sgd {
+impl UpdateRule for Sgd {
     fn name(&self) -> &'static str {
         if self.momentum == 0.0 { "sgd" } else { "sgd-momentum" }
     }
 
-    fn check(&self) -> Result<()> {
+    fn check(&self) -> candle_core::Result<()> {
         check_fraction("`momentum`", self.momentum)?;
-        check_rate("`weight_decay`", self.weight_decay)
+        Ok(check_rate("`weight_decay`", self.weight_decay)?)
     }
 
-    fn init(&self, weight: &Tensor) -> Result<Vec<Tensor>> {
+    fn init(&self, weight: &Tensor) -> candle_core::Result<Vec<Tensor>> {
         zeros(weight, usize::from(self.momentum != 0.0))
     }
 
-    fn update(&self, update: &Update<'_>) -> Result<()> {
-        let decay = if update.decays { self.weight_decay } else { 0.0 };
-        let settings = [update.learning_rate, decay, self.momentum, f64::from(self.nesterov)];
-        if self.momentum == 0.0 { update.fused::<Self, 2>(&settings) } else { update.fused::<Self, 3>(&settings) }
+    fused_methods!();
+}
+
+impl Fused for Sgd {
+    fn apply(&self, updates: &Updates<'_>) -> Result<()> {
+        let decay = updates.decay(self.weight_decay);
+        let settings = [updates.learning_rate, decay, self.momentum, f64::from(self.nesterov)];
+        if self.momentum == 0.0 { updates.run::<Self, 2>(&settings) } else { updates.run::<Self, 3>(&settings) }
     }
 }
 
@@ -45,7 +50,7 @@ impl<const N: usize> Elementwise<N> for Sgd {
         settings.to_vec()
     }
 
-    #[inline]
+    #[inline(always)]
     fn update<A: Real>(coefficients: &[A], mut values: [A; N]) -> [A; N] {
         let [rate, decay, momentum, nesterov] = std::array::from_fn(|at| coefficients[at]);
         // Not a plain product, which would turn an infinite weight into NaN even without decay.

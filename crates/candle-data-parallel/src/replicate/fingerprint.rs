@@ -1,80 +1,79 @@
 //! Notices changes to the weights from outside a trainer, which `Var::set` gives no sign of.
 //!
-//! Each step ends by recording a checksum of the model's variables, and the next one compares them
-//! with it. Both happen on the primary, so the host never waits.
+//! The kernel that writes a variable's new weights also records their digests, and the next step compares the
+//! variable with those. Both happen on the primary, so the host never waits.
+
+use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
-use layers::replay::mix;
 use parking_lot::Mutex;
-use runtime::{Route, Stream, copy_into, flat};
+use runtime::kernel::blocks_in;
+use runtime::{Stream, flat};
 
 use super::{Parameters, Role};
 use crate::error::Result;
 
 /// It is empty until the first [`accept`](Self::accept).
 #[derive(Default)]
-pub(crate) struct Fingerprint(Mutex<Option<Checksums>>);
+pub(crate) struct Fingerprint(Mutex<Option<Arc<Digests>>>);
 
-/// One `i64` each.
-#[derive(Clone)]
-struct Checksums {
-    recorded: Tensor,
-    /// The recorded checksum less the present one.
-    difference: Tensor,
-    /// A hash of every difference since the weights were last accepted, so one mismatch stays visible.
+/// Room for the digests of some parameters.
+pub(crate) struct Digests {
+    pub all: Tensor,
+    /// By parameter. Those that are not covered have none.
+    pub of: Vec<Tensor>,
+    /// One `f64`, which stays raised from the first difference until the weights are accepted.
     mismatch: Tensor,
 }
 
-/// A checksum that is being recorded, one variable at a time and in any order.
-pub(crate) struct Recording<'a> {
-    parameters: &'a Parameters,
-    total: Tensor,
-    factor: i64,
+impl Digests {
+    pub fn new(parameters: &Parameters, is_covered: impl Fn(usize) -> bool) -> Result<Self> {
+        let count =
+            |index: usize| if is_covered(index) { blocks_in(parameters.list[index].source.elem_count()) } else { 0 };
+        let counts: Vec<usize> = (0..parameters.list.len()).map(count).collect();
+        let all = Tensor::zeros(counts.iter().sum::<usize>().max(1), DType::I64, &parameters.device)?;
+        let mut end = 0;
+        let next = |count: usize| {
+            end += count;
+            all.narrow(0, end - count, count)
+        };
+        let of = counts.into_iter().map(next).collect::<candle_core::Result<_>>()?;
+        Ok(Self { all, of, mismatch: Tensor::zeros(1, DType::F64, &parameters.device)? })
+    }
+
+    fn runs(&self, parameters: &Parameters, listed: impl IntoIterator<Item = usize>) -> Result<Vec<(Tensor, Tensor)>> {
+        listed.into_iter().map(|index| Ok((flat(&parameters.list[index].source)?, self.of[index].clone()))).collect()
+    }
+
+    pub fn record(&self, parameters: &Parameters, listed: impl IntoIterator<Item = usize>) -> Result<()> {
+        Ok(Stream::main(&parameters.device)?.record_digests(&self.runs(parameters, listed)?, &self.mismatch)?)
+    }
+
+    /// An `f64` on the primary, which is 0 unless the listed variables differ from the record, or any ever has.
+    pub fn compare(&self, parameters: &Parameters, listed: impl IntoIterator<Item = usize>) -> Result<Tensor> {
+        Stream::main(&parameters.device)?.compare_digests(&self.runs(parameters, listed)?, &self.mismatch)?;
+        Ok(self.mismatch.clone())
+    }
 }
 
-impl Recording<'_> {
-    pub fn add(&self, index: usize) -> Result<()> {
-        let source = &self.parameters.list[index].source;
-        let salt = mix(index as u64) as u32;
-        Ok(Stream::main(source.device())?.checksum(&self.total, &flat(source)?, salt, self.factor)?)
-    }
-
-    fn add_all(&self, is_included: impl Fn(usize) -> bool) -> Result<()> {
-        let floats =
-            self.parameters.with_role(Role::Variable).filter(|(_, variable)| variable.source.dtype().is_float());
-        floats.map(|(index, _)| index).filter(|&index| is_included(index)).try_for_each(|index| self.add(index))
-    }
+fn covered(parameters: &Parameters) -> impl Iterator<Item = usize> {
+    parameters.learning().map(|(index, _)| index)
 }
 
 impl Fingerprint {
-    fn checksums(&self, parameters: &Parameters) -> Result<Checksums> {
-        let zero = || Tensor::zeros(1, DType::I64, &parameters.device);
+    pub fn digests(&self, parameters: &Parameters) -> Result<Arc<Digests>> {
         Ok(match &mut *self.0.lock() {
-            Some(checksums) => checksums.clone(),
-            empty => empty.insert(Checksums { recorded: zero()?, difference: zero()?, mismatch: zero()? }).clone(),
+            Some(digests) => digests.clone(),
+            empty => empty
+                .insert(Arc::new(Digests::new(parameters, |index| parameters.list[index].role == Role::Variable)?))
+                .clone(),
         })
-    }
-
-    /// Starts a new record with the variables for which `is_final` holds. The caller adds the others.
-    pub fn record<'a>(&self, parameters: &'a Parameters, is_final: impl Fn(usize) -> bool) -> Result<Recording<'a>> {
-        let recording = Recording { parameters, total: self.checksums(parameters)?.recorded, factor: 1 };
-        Stream::main(&parameters.device)?.zero(&recording.total)?;
-        recording.add_all(is_final).map(|()| recording)
-    }
-
-    /// An `i64` on the primary, which is 0 unless the variables differ from the record, or ever have.
-    pub fn compare(&self, parameters: &Parameters) -> Result<Tensor> {
-        let Checksums { recorded, difference, mismatch } = self.checksums(parameters)?;
-        copy_into(&difference, &recorded, Route::Direct)?;
-        Recording { parameters, total: difference.clone(), factor: -1 }.add_all(|_| true)?;
-        Stream::main(&parameters.device)?.checksum(&mismatch, &difference, 0, 1)?;
-        Ok(mismatch)
     }
 
     /// Whether the variables are as the crate last left them. It waits for the primary.
     pub fn matches(&self, parameters: &Parameters) -> Result<bool> {
-        let has_record = self.0.lock().is_some();
-        Ok(has_record && self.compare(parameters)?.to_vec1::<i64>()? == [0])
+        let Some(digests) = self.0.lock().clone() else { return Ok(false) };
+        Ok(digests.compare(parameters, covered(parameters))?.to_vec1::<f64>()? == [0.0])
     }
 
     /// Takes the weights as they are. Every trainer and replica copies the `changed` variables, or all,
@@ -82,7 +81,8 @@ impl Fingerprint {
     pub fn accept(&self, parameters: &Parameters, changed: Option<Vec<usize>>) -> Result<()> {
         let all = || parameters.with_role(Role::Variable).map(|(index, _)| index).collect();
         parameters.changed(changed.unwrap_or_else(all));
-        Stream::main(&parameters.device)?.zero(&self.checksums(parameters)?.mismatch)?;
-        self.record(parameters, |_| true).map(drop)
+        let digests = self.digests(parameters)?;
+        Stream::main(&parameters.device)?.zero(&digests.mismatch)?;
+        digests.record(parameters, covered(parameters))
     }
 }

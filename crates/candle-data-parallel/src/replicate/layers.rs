@@ -104,7 +104,7 @@ macro_rules! wrapping {
         }
     )*};
 }
-wrapping!(BatchNorm, Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, LayerNorm, RmsNorm);
+wrapping!(BatchNorm, Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Embedding, LayerNorm, RmsNorm);
 
 macro_rules! mapping {
     ($($layer:ident),*) => {$(
@@ -115,7 +115,7 @@ macro_rules! mapping {
         }
     )*};
 }
-mapping!(Linear, GroupNorm, LSTM, GRU);
+mapping!(FeedForward, Linear, GroupNorm, LSTM, GRU);
 
 impl Replicate for nn::Dropout {
     fn replicate(&self, _: &mut Replicator<'_>) -> Result<Self> {

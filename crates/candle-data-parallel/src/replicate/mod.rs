@@ -20,7 +20,7 @@ use candle_core::{Device, TensorId};
 pub use self::buffers::BufferMerge;
 pub(crate) use self::buffers::{Buffers, Merge};
 pub use self::built::{Built, Shareable};
-use self::fingerprint::Fingerprint;
+pub(crate) use self::fingerprint::{Digests, Fingerprint};
 pub(crate) use self::instance::Instance;
 pub use self::lasting::Hold;
 pub(crate) use self::lasting::{LastingReplicas, Replication};

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use candle_core::{DType, Device, Tensor, TensorId};
+use layers::replay::mix;
 use parking_lot::Mutex;
-use runtime::{Stream, bind, flat, label};
+use runtime::{bind, label};
 
-use super::{BufferMerge, Replicate, Replicator};
+use super::{BufferMerge, Digests, Replicate, Replicator};
 use crate::autograd::HookSwitch;
 use crate::candle_internals::{backward_order, memory_of};
 use crate::error::{Result, contain, invalid};
@@ -200,12 +201,15 @@ impl Parameters {
 
     /// A checksum of each listed parameter. It waits for the primary.
     pub fn checksums(&self, listed: &[usize]) -> Result<Vec<i64>> {
-        let totals = Tensor::zeros(listed.len().max(1), DType::I64, &self.device)?;
-        let stream = Stream::main(&self.device)?;
-        for (place, &index) in listed.iter().enumerate() {
-            stream.checksum(&totals.narrow(0, place, 1)?, &flat(&self.list[index].source)?, 0, 1)?;
-        }
-        Ok(totals.to_vec1()?)
+        let is_listed: HashSet<usize> = listed.iter().copied().collect();
+        let digests = Digests::new(self, |index| is_listed.contains(&index))?;
+        digests.record(self, listed.iter().copied())?;
+        let all = digests.all.to_vec1::<i64>()?;
+        let checksum = |&index: &usize| {
+            let own = &all[digests.of[index].layout().start_offset()..][..digests.of[index].elem_count()];
+            own.iter().fold(0, |checksum, &digest| mix(checksum ^ digest as u64)) as i64
+        };
+        Ok(listed.iter().map(checksum).collect())
     }
 
     /// Raises the version of each frozen tensor that has changed. Such a tensor may be a detached view of a

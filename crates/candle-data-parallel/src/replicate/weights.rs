@@ -11,7 +11,7 @@ use runtime::{Route, copy_into, empty, variable};
 
 use super::{BufferMerge, Parameters, Role};
 use crate::autograd::{Leaves, ModelLeaves, Origin, Registration, gradient_hook};
-use crate::collective::{Buckets, Receivers, broadcast};
+use crate::collective::{Buckets, Receivers, Sizing, broadcast};
 use crate::error::Result;
 use crate::group::{Communicator, GroupGuard, phase};
 use crate::unreached::Unreached;
@@ -161,6 +161,12 @@ impl Weights {
         parameters.into_iter().for_each(|index| own[index] = versions[index]);
     }
 
+    /// Records that the copies of `parameters` must be sent again.
+    pub fn forget(&self, parameters: impl IntoIterator<Item = usize>) {
+        let mut own = self.versions.lock();
+        parameters.into_iter().for_each(|index| own[index] = 0);
+    }
+
     /// Records that the model's variables may have changed without a new version.
     pub fn mark_stale(&self, parameters: &Parameters) {
         let mut versions = self.versions.lock();
@@ -193,7 +199,7 @@ impl Parameters {
         });
         ModelLeaves {
             sources: self.list.iter().map(|parameter| parameter.source.clone()).collect(),
-            buckets: Arc::new(Buckets::new(&items.collect::<Vec<_>>(), true)),
+            buckets: Arc::new(Buckets::new(&items.collect::<Vec<_>>(), Sizing::CutTail)),
             by_rank: replicas.iter().map(|weights| weights.leaves.clone()).collect(),
             unreached: Unreached::default(),
         }
@@ -235,6 +241,9 @@ impl Parameters {
             broadcast(guard, &sources, targets)?;
             self.bytes_sent.fetch_add((bytes * receivers.len()) as u64, Ordering::Relaxed);
             let stays_valid = |&index: &usize| freshness != Freshness::Unknown || self.list[index].role == Role::Frozen;
+            if indices.iter().any(|index| stays_valid(index) && self.list[*index].role != Role::Buffer) {
+                guard.check_copies()?;
+            }
             for receiver in receivers {
                 replicas[receiver].caught_up(&versions, indices.iter().copied().filter(stays_valid));
             }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{Device, Tensor, TensorId};
-use runtime::{Route, bind, copy_into, transfer, variable};
+use runtime::{Route, Uploaded, bind, copy_into, transfer, variable};
 
 use super::Scatter;
 use crate::Sharded;
@@ -34,7 +34,14 @@ struct Target<'a> {
     mode: Mode,
     /// The tracked tensors met so far.
     inputs: HashMap<(TensorId, Option<Axis>), Arc<Input>>,
+    kept: Kept,
+}
+
+/// What must live as long as the shards are in use.
+#[derive(Default)]
+pub(super) struct Kept {
     registrations: Vec<Registration>,
+    uploads: Vec<Uploaded>,
 }
 
 /// Cuts the leaves of a [`Scatter`] for one shard.
@@ -75,17 +82,10 @@ pub(super) fn cut<I: Scatter>(
     dim: usize,
     split: &Split,
     mode: Mode,
-) -> Result<(Vec<I::Shard>, Vec<Registration>)> {
+) -> Result<(Vec<I::Shard>, Kept)> {
     let route = group.transport().route();
-    let target = Target {
-        split,
-        index: 0,
-        devices: &group.devices,
-        route,
-        mode,
-        inputs: HashMap::new(),
-        registrations: Vec::new(),
-    };
+    let target =
+        Target { split, index: 0, devices: &group.devices, route, mode, inputs: HashMap::new(), kept: Kept::default() };
     let mut cutter = Cutter::new(dim, Some(target));
     let mut shards = Vec::new();
     for (index, part) in split.0.iter().enumerate() {
@@ -95,7 +95,7 @@ pub(super) fn cut<I: Scatter>(
             fault => group.blame(part.rank, fault),
         })?);
     }
-    Ok((shards, cutter.target.map(|target| target.registrations).unwrap_or_default()))
+    Ok((shards, cutter.target.map(|target| target.kept).unwrap_or_default()))
 }
 
 impl<'a> Cutter<'a> {
@@ -171,7 +171,9 @@ impl<'a> Cutter<'a> {
         let _context = bind(tensor.device());
         let values = axis.map_or(Ok(tensor.detach()), |axis| axis.cut(tensor, &part.rows))?;
         if !target.mode.tracks_gradients() || !tensor.track_op() || tensor.dtype().is_int() {
-            return Ok(transfer(&values, device, target.route)?);
+            let shard = transfer(&values, device, target.route)?;
+            target.kept.uploads.extend(Uploaded::new(&shard, &values));
+            return Ok(shard);
         }
         let input = target
             .inputs
@@ -181,7 +183,7 @@ impl<'a> Cutter<'a> {
         // A variable's shard is a variable too, so that its gradient has a graph, and the closure can ask for it.
         let shard = if tensor.is_variable() && target.mode != Mode::Standalone {
             let shard = variable(values.shape(), values.dtype(), device)?;
-            target.registrations.push(origin.register(shard.id(), None));
+            target.kept.registrations.push(origin.register(shard.id(), None));
             shard
         } else {
             gradient_hook(

@@ -9,7 +9,6 @@ use candle_nn::rnn::{GRUState, LSTMState};
 pub use self::cutter::Cutter;
 use self::cutter::Measure;
 pub(crate) use self::cutter::measure;
-use crate::autograd::Registration;
 use crate::axis::Axis;
 use crate::error::{Result, contain};
 use crate::group::{DeviceGroup, phase};
@@ -79,7 +78,7 @@ pub(crate) struct Batch {
     /// The path of the first tensor that gradients could flow to.
     pub first_tracked: Option<String>,
     /// They let `gather` trace the shards that are variables back to the input.
-    _registrations: Vec<Registration>,
+    _kept: cutter::Kept,
 }
 
 /// Gives each device rows in proportion to its share, in up to `micro_batches` shards.
@@ -94,8 +93,8 @@ pub(crate) fn scatter_on<I: Scatter>(
     let _phase = phase!(group, "scatter");
     let Measure { rows, is_batch_major, first_tracked } = measure(input, dim)?;
     let split = Split::new(rows, shares, micro_batches);
-    let (shards, registrations) = cutter::cut(group, input, dim, &split, mode)?;
-    Ok((Batch { split, is_batch_major, first_tracked, _registrations: registrations }, shards))
+    let (shards, kept) = cutter::cut(group, input, dim, &split, mode)?;
+    Ok((Batch { split, is_batch_major, first_tracked, _kept: kept }, shards))
 }
 
 impl Scatter for Tensor {

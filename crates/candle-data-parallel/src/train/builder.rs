@@ -1,53 +1,34 @@
-//! A trainer's settings, and their checks.
+//! Building a trainer.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use candle_core::{DType, Tensor};
+use candle_core::DType;
 use candle_nn::{ParamsAdamW, VarMap};
-use runtime::warn;
+use runtime::as_function;
 
-use super::context::{Setup, Trained};
+use super::context::Setup;
+use super::settings::{ByName, Settings, Variables};
 use super::status::Status;
 use super::strategy::{Choice, Copies};
+use super::untrained::Untrained;
 use super::{State, Trainer};
 use crate::candle_internals::Serial;
-use crate::error::{Result, check_rate, contain, invalid};
-use crate::group::GroupGuard;
-use crate::optim::optimizer::Optimizer;
-use crate::optim::{AdamW, Sgd};
-use crate::replicate::{Instance, LastingReplicas, Parameters, Recipe, Role};
+use crate::error::{Result, contain, invalid};
+use crate::group::{GroupGuard, Repair};
+use crate::optim::{AdamW, Sgd, UpdateRule};
+use crate::replicate::{Instance, LastingReplicas, Recipe};
 use crate::{DataParallel, Replicate};
 
-/// The settings of a [`Trainer`]. Choose an optimizer; the rest is optional.
+/// The settings of a [`Trainer`]. Choose an optimizer; the rest is optional, and may come in any order.
 #[must_use = "call `build` to get the trainer"]
 pub struct TrainerBuilder<M> {
     replicas: Arc<LastingReplicas<M>>,
     settings: Settings,
 }
 
-/// What a group's closure said for each name, or its panic. It may borrow, so it cannot be kept itself.
-type Answers<T> = Result<BTreeMap<String, T>>;
-
-#[derive(Default)]
-struct Settings {
-    optimizer: Option<(Arc<dyn Optimizer>, f64)>,
-    /// Whether the optimizer came from `sgd`, which `momentum` completes.
-    takes_momentum: bool,
-    momentum: Option<f64>,
-    vars: Option<BTreeMap<String, Tensor>>,
-    no_decay: Option<Answers<bool>>,
-    lr_scale: Option<Answers<f64>>,
-    max_norm: Option<f64>,
-    micro_batches: Option<usize>,
-    compute_dtype: Option<DType>,
-    seed: Option<u64>,
-    always_shards: bool,
-    strategy: Option<Choice>,
-}
-
-fn is_trainable(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
+fn variables_of(vars: &VarMap) -> Variables {
+    let vars = vars.data().lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+    vars.iter().map(|(name, var)| (name.clone(), var.as_tensor().clone())).collect()
 }
 
 impl<M: Replicate> DataParallel<M> {
@@ -58,10 +39,34 @@ impl<M: Replicate> DataParallel<M> {
 }
 
 impl<M: Replicate> TrainerBuilder<M> {
-    /// One of the optimizers of [`optim`](crate::optim), with its learning rate.
-    pub fn optimizer(mut self, optimizer: impl Optimizer, lr: f64) -> Self {
-        self.settings.optimizer = Some((Arc::new(optimizer), lr));
+    /// The rule for all variables, with its learning rate: one of [`optim`](crate::optim), or your own.
+    pub fn optimizer(mut self, rule: impl UpdateRule, lr: f64) -> Self {
+        self.settings.optimizer = Some((Arc::new(rule), lr));
         self.settings.takes_momentum = false;
+        self
+    }
+
+    /// The rule for the variables whose names it `matches`. Of several that match, the last wins.
+    pub fn optimizer_for(
+        mut self,
+        matches: impl Fn(&str) -> bool + Send + Sync + 'static,
+        rule: impl UpdateRule,
+        lr: f64,
+    ) -> Self {
+        self.settings.optimizers_for.push((Box::new(matches), (Arc::new(rule), lr)));
+        self
+    }
+
+    /// Multiplies every learning rate by what `factor` gives for the number of steps taken so far.
+    pub fn schedule(mut self, factor: impl Fn(usize) -> f64 + Send + Sync + 'static) -> Self {
+        self.settings.schedule = Some(Box::new(factor));
+        self
+    }
+
+    /// After each step that is not skipped, each of these variables becomes `decay * itself + (1 - decay) *` the
+    /// trained one of its name. They may be in the model, as a teacher, and are not trained. Checkpoints hold them.
+    pub fn ema(mut self, vars: &VarMap, decay: f64) -> Self {
+        self.settings.averages.push((variables_of(vars), decay));
         self
     }
 
@@ -85,22 +90,22 @@ impl<M: Replicate> TrainerBuilder<M> {
     }
 
     /// Trains only these variables, under these names, and the others cost no gradient. Otherwise all are trained, named by
-    /// [`Built`](crate::Built)'s `vb` or by field path. Call it before the two group settings.
+    /// [`Built`](crate::Built)'s `vb` or by field path. The others may change between steps.
     pub fn vars(mut self, vars: &VarMap) -> Self {
-        let vars = vars.data().lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        self.settings.vars = Some(vars.iter().map(|(name, var)| (name.clone(), var.as_tensor().clone())).collect());
+        self.settings.vars = Some(variables_of(vars));
         self
     }
 
-    /// Leaves out weight decay where `exempt` holds for a variable's name.
+    /// Leaves out weight decay where `exempt` holds for a variable's name. A closure that captures anything runs at
+    /// once, so it must follow a [`vars`](Self::vars) that renames the variables.
     pub fn no_decay(mut self, exempt: impl Fn(&str) -> bool) -> Self {
-        self.settings.no_decay = Some(self.for_each_name(exempt));
+        self.settings.no_decay = Some(self.by_name(exempt));
         self
     }
 
-    /// Multiplies each variable's learning rate by what `scale` gives for its name.
+    /// Multiplies each variable's learning rate by what `scale` gives for its name, as in [`no_decay`](Self::no_decay).
     pub fn lr_scale(mut self, scale: impl Fn(&str) -> f64) -> Self {
-        self.settings.lr_scale = Some(self.for_each_name(scale));
+        self.settings.lr_scale = Some(self.by_name(scale));
         self
     }
 
@@ -126,7 +131,7 @@ impl<M: Replicate> TrainerBuilder<M> {
 
     /// Makes each mask of [`nn::Dropout`](crate::nn::Dropout) depend only on this seed, the step, the piece of the
     /// batch and the order of the draws, so that a resumed run draws those of an unbroken one. It also seeds
-    /// the GPUs' own generators, once, in `build`.
+    /// the GPUs' own generators anew for each step.
     pub fn seed(mut self, seed: u64) -> Self {
         self.settings.seed = Some(seed);
         self
@@ -144,9 +149,16 @@ impl<M: Replicate> TrainerBuilder<M> {
         self
     }
 
-    fn for_each_name<T>(&self, question: impl Fn(&str) -> T) -> Answers<T> {
-        let chosen = self.settings.chosen(&self.replicas.replication.parameters);
-        contain(|| Ok(chosen.into_iter().map(|(_, name)| (name.clone(), question(&name))).collect()))
+    fn by_name<T>(&self, question: impl Fn(&str) -> T) -> ByName<T> {
+        as_function(question).map_or_else(
+            |question| {
+                let candidates = self.settings.candidates(&self.replicas.replication.parameters);
+                ByName::Answers(contain(|| {
+                    Ok(candidates.into_iter().map(|(_, name)| (name.clone(), question(&name))).collect())
+                }))
+            },
+            ByName::Function,
+        )
     }
 
     /// The models that steps run: the wrapper's own, wherever they will do.
@@ -174,9 +186,11 @@ impl<M: Replicate> TrainerBuilder<M> {
         let parameters = &replication.parameters;
         let choice = self.settings.strategy.take();
         let choice = choice.unwrap_or_else(|| Choice::synchronous(&replication.group, self.settings.always_shards));
+        let schedule = self.settings.schedule.take();
         let settings = &self.settings;
-        let (optimizer, learning_rate) = settings.checked_optimizer()?;
+        let rules = settings.checked_rules()?;
         let trained = settings.checked_variables(parameters)?;
+        let (averages, named_averages) = settings.checked_averages(parameters, &trained)?;
         let mut trained_index = vec![None; parameters.list.len()];
         trained.iter().enumerate().for_each(|(index, trained)| trained_index[trained.parameter] = Some(index));
         // A view of a variable follows the replica's own weights, if those differ from the model's.
@@ -205,156 +219,47 @@ impl<M: Replicate> TrainerBuilder<M> {
             if !untrained.is_empty() && self.replicas.can_add_instances() {
                 instances = self.replicas.freeze(guard, &instances, &untrained)?;
             }
-            settings.seed.map(|seed| replication.seed_gpus(seed)).transpose()?;
             let status = Status::new(trained.len());
             let setup = Arc::new(Setup {
                 replication: replication.clone(),
                 weights: instances.iter().map(|instance| instance.weights.clone()).collect(),
+                digests: replication.fingerprint.digests(parameters)?,
                 max_norm: settings.max_norm,
                 micro_batches: settings.micro_batches.unwrap_or(1),
                 compute_dtype: recipe.dtype,
                 built: Serial::now()?,
-                seed: settings.seed.unwrap_or_else(|| replication.next_seed()),
                 trained,
                 trained_index,
-                optimizer,
+                rules,
+                averages,
             });
             let strategy = (choice.start)(guard, &setup)?;
-            let named = settings.named(parameters).into_iter().chain(strategy.state()).collect();
-            let strays = settings.strays(parameters);
+            let repair: Arc<Repair> = {
+                let setup = setup.clone();
+                let strategy = strategy.clone();
+                Arc::new(move || strategy.repair(&setup))
+            };
+            guard.group.on_lost_copy(&repair);
             let state = State {
+                named: settings.named(parameters).into_iter().chain(named_averages).chain(strategy.state()).collect(),
+                strays: settings.strays(parameters),
                 versions: vec![0; parameters.list.len()],
+                learning_rate: setup.rules[0].1,
+                seed: settings.seed.unwrap_or_else(|| replication.next_seed()),
+                seeds_gpus: settings.seed.is_some(),
+                untrained: Untrained::of(&setup),
+                accumulated: Default::default(),
+                norms: Vec::new(),
+                saving: Default::default(),
+                _repair: repair,
+                schedule,
                 setup,
                 strategy,
-                learning_rate,
-                named,
-                strays,
                 status,
             };
+            state.seed_gpus()?;
             Ok(Trainer { state, instances, _replicas: self.replicas.clone() })
         })
-    }
-}
-
-impl Settings {
-    /// The parameters to train, in the model's order, with their names.
-    fn chosen(&self, parameters: &Parameters) -> Vec<(usize, String)> {
-        // Reversed, so that a tied variable gets the first of its names.
-        let names: HashMap<_, _> = self.vars.iter().flatten().rev().map(|(name, var)| (var.id(), name)).collect();
-        let mut chosen = Vec::new();
-        for (index, variable) in parameters.with_role(Role::Variable) {
-            let name =
-                if self.vars.is_some() { names.get(&variable.source.id()).copied() } else { Some(&variable.name) };
-            if is_trainable(variable.source.dtype()) && variable.source.elem_count() > 0 {
-                chosen.extend(name.map(|name| (index, name.clone())));
-            }
-        }
-        chosen
-    }
-
-    fn checked_optimizer(&self) -> Result<(Arc<dyn Optimizer>, f64)> {
-        let Some((mut optimizer, learning_rate)) = self.optimizer.clone() else {
-            invalid!("the trainer has no optimizer: call `adamw(..)` or `sgd(..)`")
-        };
-        match self.momentum {
-            Some(momentum) if self.takes_momentum => optimizer = Arc::new(Sgd { momentum, ..Sgd::default() }),
-            Some(_) => {
-                invalid!("`momentum` is for `sgd`: with `adamw`, set `beta1`, and with `optimizer`, its own field")
-            }
-            None => {}
-        }
-        check_rate("the learning rate", learning_rate)?;
-        optimizer.check()?;
-        if let Some(max) = self.max_norm.filter(|max| max.is_nan() || *max <= 0.0) {
-            invalid!("`clip_norm` is {max}: it must be above 0");
-        }
-        if self.micro_batches == Some(0) {
-            invalid!("`micro_batches` is 0: it must be at least 1");
-        }
-        if let Some(dtype) = self.compute_dtype.filter(|&dtype| !is_trainable(dtype)) {
-            invalid!("`compute_dtype` is {dtype:?}: use BF16, F16, F32 or F64");
-        }
-        Ok((optimizer, learning_rate))
-    }
-
-    fn checked_variables(&self, parameters: &Parameters) -> Result<Vec<Trained>> {
-        if let Some((_, derived)) = parameters.with_role(Role::Derived).next() {
-            invalid!(
-                "the model's `{}` is computed from variables, which the trainer does not support: keep the variable in the \
-                 field, and compute from it in forward",
-                derived.name
-            );
-        }
-        let chosen = self.chosen(parameters);
-        if chosen.is_empty() && self.vars.is_some() {
-            invalid!("no variable of `vars` is in the model: pass the `VarMap` that it was built from");
-        } else if chosen.is_empty() {
-            invalid!("the model has no variable to train: build it from a `VarMap`, or from `Var`s");
-        }
-        let names: Vec<&str> = chosen.iter().map(|(_, name)| name.as_str()).collect();
-        let groups = self.group("no_decay", &self.no_decay, &names, false)?.into_iter().zip(self.group(
-            "lr_scale",
-            &self.lr_scale,
-            &names,
-            1.0,
-        )?);
-        let trained = |((parameter, name), (is_exempt, lr_scale)): ((usize, String), (bool, f64))| {
-            check_rate(&format!("the `lr_scale` of `{name}`"), lr_scale)?;
-            Ok(Trained { parameter, name, decays: !is_exempt, lr_scale })
-        };
-        chosen.into_iter().zip(groups).map(trained).collect()
-    }
-
-    /// The value of the group setting `setting` for each of `names`. Without the setting, all get `usual`.
-    fn group<T: Copy + PartialEq>(
-        &self,
-        setting: &str,
-        answers: &Option<Answers<T>>,
-        names: &[&str],
-        usual: T,
-    ) -> Result<Vec<T>> {
-        let answers = match answers {
-            None => return Ok(vec![usual; names.len()]),
-            Some(Err(error)) => invalid!("the closure of `{setting}` {error}"),
-            Some(Ok(answers)) => answers,
-        };
-        if let Some(name) = names.iter().find(|name| !answers.contains_key(**name)) {
-            invalid!(
-                "`vars` renamed a variable to `{name}` after its group was set: call `vars` before `no_decay` and `lr_scale`"
-            );
-        }
-        let values: Vec<T> = names.iter().map(|name| answers[*name]).collect();
-        if values.iter().all(|value| *value == usual) {
-            let hint = if self.vars.is_some() { "" } else { "; to use the names of a `VarMap`, call `vars` first" };
-            warn(&format!(
-                "`{setting}` matches no variable. Their names are like {:?}{hint}",
-                &names[..names.len().min(6)]
-            ));
-        }
-        Ok(values)
-    }
-
-    /// Every variable and buffer under its names in `vars`, or else under the model's own.
-    fn named(&self, parameters: &Parameters) -> BTreeMap<String, Tensor> {
-        let mut named = self.vars.clone().unwrap_or_default();
-        let listed: HashSet<_> = named.values().map(Tensor::id).collect();
-        let stored = parameters.list.iter().filter(|parameter| matches!(parameter.role, Role::Variable | Role::Buffer));
-        for parameter in stored.filter(|parameter| !listed.contains(&parameter.source.id())) {
-            let prefix = if named.contains_key(&parameter.name) { "model/" } else { "" };
-            named.insert(format!("{prefix}{}", parameter.name), parameter.source.clone());
-        }
-        named
-    }
-
-    /// The names of `vars` that are not in the model.
-    fn strays(&self, parameters: &Parameters) -> Vec<String> {
-        let ids = parameters.ids();
-        self.vars
-            .iter()
-            .flatten()
-            .filter(|(_, var)| !ids.contains_key(&var.id()))
-            .map(|(name, _)| name.clone())
-            .collect()
     }
 }
 

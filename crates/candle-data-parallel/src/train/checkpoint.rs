@@ -1,11 +1,11 @@
 //! A trainer's state as named tensors, which do not depend on how it is sharded.
 //! `docs/checkpoints.md` describes the format. An *island* is a device that trains on its own, under DiLoCo.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
-use candle_core::{DType, Device, Tensor};
-use runtime::kernel::arithmetic_dtype;
+use candle_core::{DType, Device, Shape, Tensor};
+use runtime::kernel::Conversion;
 use runtime::{MAX_DEVICES, Stream, copy_into, empty, flat, transfer};
 use serde_json::{Value, json};
 
@@ -19,11 +19,25 @@ use crate::group::GroupGuard;
 
 const EXTRA: &str = "extra/";
 
-/// A checkpoint in host memory.
+/// A checkpoint in host memory, on its way to a file.
+pub(super) struct Snapshot {
+    tensors: BTreeMap<String, Tensor>,
+    fields: HashMap<String, String>,
+}
+
+impl Snapshot {
+    pub fn write(self, path: &Path) -> Result<()> {
+        checkpoint::write(path, &self.tensors, self.fields)
+    }
+}
+
+/// A checkpoint in host memory, on its way from a file.
 struct Saved {
     tensors: HashMap<String, Tensor>,
     learning_rate: f64,
     steps: usize,
+    /// With whether it seeds the GPUs' generators. The first files of this format have none.
+    seed: Option<(u64, bool)>,
     last: Decision,
     /// [`Decision::applied`], once or for each island.
     applied: Vec<usize>,
@@ -43,9 +57,29 @@ impl State {
         if self.strategy.round().is_some() { self.strategy.shards().len() } else { 0 }
     }
 
-    /// The tensors of state for each weight.
-    fn moments(&self) -> usize {
-        self.strategy.shards()[0].pieces[0].state.len()
+    /// The names of the rules in use, and if there are several, that of each trained variable by its name.
+    fn rule_names(&self) -> (String, BTreeMap<&str, &str>) {
+        let by_variable: BTreeMap<&str, &str> = self
+            .setup
+            .trained
+            .iter()
+            .enumerate()
+            .map(|(index, one)| (one.name.as_str(), self.setup.rule(index).name()))
+            .collect();
+        let names: BTreeSet<&str> = by_variable.values().copied().collect();
+        let by_variable = if names.len() > 1 { by_variable } else { BTreeMap::new() };
+        (names.into_iter().collect::<Vec<_>>().join(" and "), by_variable)
+    }
+
+    /// The shape of a piece's tensor in a checkpoint, and whether the piece has only a part of that.
+    fn stored_shape<'a>(&'a self, piece: &Piece, values: &'a Tensor) -> (&'a Shape, bool) {
+        let is_like_variable = values.id() == piece.weights.id() || !self.setup.needs_whole(piece.trained);
+        (if is_like_variable { self.setup.variable(piece.trained) } else { values }.shape(), is_like_variable)
+    }
+
+    /// Where a piece's tensor is within its `whole` in a checkpoint.
+    fn place_of(&self, piece: &Piece, values: &Tensor, whole: &Tensor) -> Result<Tensor> {
+        if self.stored_shape(piece, values).1 { piece.within(whole) } else { Ok(whole.clone()) }
     }
 
     /// Every shard's tensors that a checkpoint holds, each with its name there and its piece.
@@ -63,27 +97,39 @@ impl State {
         )
     }
 
-    pub(super) fn save(&self, guard: &GroupGuard<'_>, path: &Path, extras: &HashMap<String, Tensor>) -> Result<()> {
+    /// If it `outlasts` the next step, it shares no memory with a model on the CPU.
+    pub(super) fn snapshot(
+        &self,
+        guard: &GroupGuard<'_>,
+        extras: &HashMap<String, Tensor>,
+        outlasts: bool,
+    ) -> Result<Snapshot> {
         self.synchronize()?;
         let last = self.status.drain()?;
+        guard.check_copies()?;
         let to_host = |tensor: &Tensor| transfer(tensor, &Device::Cpu, guard.route);
         let versions = self.setup.replication.parameters.versions();
         let mut state = BTreeMap::new();
         for (name, piece, mut values) in self.stored() {
             let variable = self.setup.variable(piece.trained);
             let parameter = self.setup.trained[piece.trained].parameter;
+            let shape = self.stored_shape(piece, values).0;
+            let whole = state.remove(&name).map_or_else(|| empty(shape, values.dtype(), &Device::Cpu), Ok)?;
+            let place = self.place_of(piece, values, &whole)?;
             // After an outer step, an island copies the model's weights only when its next step starts.
             if values.id() == piece.weights.id() && self.versions[parameter] != versions[parameter] {
                 values = variable;
             }
-            let whole =
-                state.remove(&name).map_or_else(|| empty(variable.shape(), values.dtype(), &Device::Cpu), Ok)?;
-            copy_into(&piece.within(&whole)?, values, guard.route)?;
+            copy_into(&place, values, guard.route)?;
             state.insert(name, whole);
         }
         let extras = extras.iter().map(|(name, tensor)| (format!("{EXTRA}{name}"), tensor.clone()));
         let mut tensors = BTreeMap::new();
-        for (name, tensor) in self.named.iter().cloned().chain(extras).chain(state) {
+        let own = |(name, tensor): (String, Tensor)| {
+            Ok((name, if outlasts && tensor.device().is_cpu() { tensor.detach().force_contiguous()? } else { tensor }))
+        };
+        let shared = self.named.iter().cloned().chain(extras).map(own).collect::<Result<Vec<_>>>()?;
+        for (name, tensor) in shared.into_iter().chain(state) {
             if tensors.insert(name.clone(), to_host(&tensor)?).is_some() {
                 invalid!("two tensors of the checkpoint would be called `{name}`: rename the variable or the extra")
             }
@@ -93,8 +139,11 @@ impl State {
         for shard in &self.strategy.shards()[..self.islands().max(1)] {
             applied.push(Decision::from_values(&to_host(&shard.decisions[self.status.parity])?.to_vec1()?).applied);
         }
+        let (optimizer, rules) = self.rule_names();
         let mut fields = vec![
-            ("optimizer", self.setup.optimizer.name().to_string()),
+            ("optimizer", optimizer),
+            ("seed", self.seed.to_string()),
+            ("seeds_gpus", self.seeds_gpus.to_string()),
             ("learning_rate", self.learning_rate.to_string()),
             ("steps", self.status.steps().to_string()),
             ("applied", json!(applied).to_string()),
@@ -103,22 +152,26 @@ impl State {
             ("unused", json!(self.unused()).to_string()),
             ("islands", self.islands().to_string()),
         ];
+        fields.extend((!rules.is_empty()).then(|| ("rules", json!(rules).to_string())));
         if let Some(round) = self.strategy.round().map(|round| round.lock()) {
             fields
                 .extend([("inner_step", round.steps.to_string()), ("has_worked", json!(round.has_worked).to_string())]);
         }
-        checkpoint::write(path, &tensors, fields.into_iter().map(|(key, value)| (key.to_string(), value)).collect())
+        Ok(Snapshot { tensors, fields: fields.into_iter().map(|(key, value)| (key.to_string(), value)).collect() })
     }
 
     /// The type and shape of every tensor that a checkpoint of this trainer has, given its islands.
     fn expected(&self, islands: usize) -> BTreeMap<String, (DType, &[usize])> {
         let mut expected: BTreeMap<_, _> =
             self.named.iter().map(|(name, tensor)| (name.clone(), (tensor.dtype(), tensor.dims()))).collect();
-        for (trained, variable) in self.setup.trained.iter().zip(self.setup.variables()) {
+        let shards = &self.strategy.shards()[..if islands > 0 { 1 } else { self.strategy.shards().len() }];
+        for piece in shards.iter().flat_map(|shard| &shard.pieces) {
             for island in (0..islands.max(1)).map(|island| (islands > 0).then_some(island)) {
-                for moment in usize::from(islands == 0)..=self.moments() {
-                    let dtype = if moment == 0 { variable.dtype() } else { arithmetic_dtype(variable.dtype()) };
-                    expected.insert(state_name(island, moment, &trained.name), (dtype, variable.dims()));
+                for (moment, values) in
+                    std::iter::once(&piece.weights).chain(&piece.state).enumerate().skip(usize::from(islands == 0))
+                {
+                    let name = state_name(island, moment, &self.setup.trained[piece.trained].name);
+                    expected.insert(name, (values.dtype(), self.stored_shape(piece, values).0.dims()));
                 }
             }
         }
@@ -129,10 +182,18 @@ impl State {
     fn check(&self, reader: &Reader) -> Result<usize> {
         let refuse = |reason: String| Err(reader.refuse(reason));
         let theirs: String = reader.field("optimizer")?;
-        let ours = self.setup.optimizer.name();
+        let (ours, rules) = self.rule_names();
         if theirs != ours {
             return refuse(format!(
                 "holds the state of {theirs}, but this trainer uses {ours}: build it with the same optimizer"
+            ));
+        }
+        let their_rules: Value = if rules.is_empty() { Value::Null } else { reader.field("rules")? };
+        let differs = |(name, rule): &(&str, &str)| their_rules[name].as_str().is_some_and(|theirs| theirs != *rule);
+        if let Some((name, rule)) = rules.into_iter().find(differs) {
+            let theirs = &their_rules[name];
+            return refuse(format!(
+                "has the rule {theirs} for `{name}`, but this trainer uses {rule}: give `optimizer_for` the same names"
             ));
         }
         let islands: usize = reader.field("islands")?;
@@ -168,6 +229,10 @@ impl State {
         let mut saved = Saved {
             learning_rate: reader.field("learning_rate")?,
             steps: reader.field("steps")?,
+            seed: reader
+                .has_field("seed")
+                .then(|| Ok::<_, crate::Error>((reader.field("seed")?, reader.field("seeds_gpus")?)))
+                .transpose()?,
             last: Decision {
                 skipped: reader.field("skipped")?,
                 norm: reader.field("grad_norm")?,
@@ -192,9 +257,9 @@ impl State {
         let has_worked = &saved.round.has_worked;
         let is_idle = !has_worked.contains(&true);
         let sources: Vec<usize> = (0..has_worked.len()).filter(|&island| is_idle || has_worked[island]).collect();
-        for trained in &self.setup.trained {
-            for moment in 0..=self.moments() {
-                let name = |island| state_name(Some(island), moment, &trained.name);
+        for piece in &self.strategy.shards()[0].pieces {
+            for moment in 0..=piece.state.len() {
+                let name = |island| state_name(Some(island), moment, &self.setup.trained[piece.trained].name);
                 let all: Vec<&Tensor> = sources.iter().map(|&island| &saved.tensors[&name(island)]).collect();
                 let mean = Tensor::stack(&all, 0)?.to_dtype(DType::F64)?.mean(0)?.to_dtype(all[0].dtype())?;
                 saved.tensors.extend((0..self.islands()).map(|island| (name(island), mean.clone())));
@@ -222,6 +287,7 @@ impl State {
 
     pub(super) fn load(&mut self, guard: &GroupGuard<'_>, path: &Path) -> Result<HashMap<String, Tensor>> {
         let saved = self.read(path)?;
+        self.synchronize()?;
         let tensors = &saved.tensors;
         let replication = &self.setup.replication;
         let is_unchanged = replication.fingerprint.matches(&replication.parameters)?;
@@ -230,15 +296,17 @@ impl State {
         self.reload(changed)?;
         self.catch_up(guard)?;
         for (name, piece, values) in self.stored() {
-            copy_into(values, &piece.within(&tensors[&name])?, guard.route)?;
+            copy_into(values, &self.place_of(piece, values, &tensors[&name])?, guard.route)?;
         }
         for (rank, shard) in self.strategy.shards().iter().enumerate() {
             let last = Decision { applied: saved.applied[rank.min(saved.applied.len() - 1)], ..saved.last };
             copy_into(&shard.decisions[self.status.parity], &Tensor::new(&last.values(), &Device::Cpu)?, guard.route)?;
+            *shard.last_decision.lock() =
+                Some(Stream::main(&shard.device)?.read_later(&shard.decisions[self.status.parity])?);
             // An island's replica follows its own weights, and not the model's.
             for piece in shard.pieces.iter().filter(|piece| self.islands() > 0 && piece.is_master_copy) {
                 let copy = &self.setup.weights[rank].tensors[self.setup.trained[piece.trained].parameter];
-                Stream::main(&shard.device)?.convert(&flat(copy)?, &piece.weights, None)?;
+                Stream::main(&shard.device)?.convert(&[Conversion::new(flat(copy)?, piece.weights.clone())], None)?;
             }
         }
         if let Some(round) = self.strategy.round() {
@@ -247,6 +315,13 @@ impl State {
         self.status.was_used = self.setup.trained.iter().map(|trained| !saved.unused.contains(&trained.name)).collect();
         self.status.restore(saved.steps, saved.last);
         self.learning_rate = saved.learning_rate;
+        if let Some((seed, seeds_gpus)) = saved.seed {
+            self.seed = seed;
+            self.seeds_gpus |= seeds_gpus;
+        }
+        self.seed_gpus()?;
+        self.accumulated = Default::default();
+        self.norms.clear();
         let extra = |(name, tensor): (String, Tensor)| Some((name.strip_prefix(EXTRA)?.to_string(), tensor));
         Ok(saved.tensors.into_iter().filter_map(extra).collect())
     }

@@ -4,18 +4,24 @@ use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
 
+use super::average::Average;
 use crate::candle_internals::Serial;
-use crate::optim::optimizer::Optimizer;
-use crate::replicate::{Replication, Weights};
+use crate::optim::UpdateRule;
+use crate::replicate::{Digests, Replication, Weights};
 
 /// A variable that the trainer updates. Gradients and state are indexed by its place in [`Setup::trained`].
 pub(super) struct Trained {
     /// Its index among the model's parameters.
     pub parameter: usize,
     pub name: String,
+    /// Its place in [`Setup::rules`].
+    pub rule: usize,
     pub decays: bool,
     pub lr_scale: f64,
 }
+
+/// An optimizer, with the learning rate that it was given.
+pub(super) type Rule = (Arc<dyn UpdateRule>, f64);
 
 /// What is fixed when a trainer is built.
 pub(super) struct Setup {
@@ -25,15 +31,17 @@ pub(super) struct Setup {
     pub trained: Vec<Trained>,
     /// For each of the model's parameters, its place in `trained`.
     pub trained_index: Vec<Option<usize>>,
-    pub optimizer: Arc<dyn Optimizer>,
+    /// The trainer's own learning rate is that of the first.
+    pub rules: Vec<Rule>,
+    pub averages: Vec<Average>,
+    /// The model's fingerprint.
+    pub digests: Arc<Digests>,
     pub max_norm: Option<f64>,
     pub micro_batches: usize,
     /// The type of the replicas' weights, if it is not the model's.
     pub compute_dtype: Option<DType>,
     /// Every tensor that `build` made for these replicas is older than this.
     pub built: Serial,
-    /// For dropout.
-    pub seed: u64,
 }
 
 impl Setup {
@@ -50,15 +58,36 @@ impl Setup {
     pub fn trained_parameters(&self) -> impl Iterator<Item = usize> {
         self.trained.iter().map(|trained| trained.parameter)
     }
+
+    pub fn rule(&self, trained: usize) -> &dyn UpdateRule {
+        &*self.rules[self.trained[trained].rule].0
+    }
+
+    /// Whether its rule must see the whole variable, and not just any run of its elements.
+    pub fn needs_whole(&self, trained: usize) -> bool {
+        self.rule(trained).fused().is_none()
+    }
 }
 
 pub(super) struct StepContext {
     pub setup: Arc<Setup>,
-    pub learning_rate: f64,
+    /// Of each rule, after the schedule.
+    pub learning_rates: Vec<f64>,
     /// Which of each shard's two decisions is the last step's. This step writes the other.
     pub parity: usize,
     /// The ranks that have rows.
     pub active: Arc<[usize]>,
     /// The most micro-batches that any of them has.
     pub rounds: usize,
+    /// For dropout.
+    pub seed: u64,
+    /// False if the gradients only accumulate.
+    pub updates: bool,
+}
+
+impl StepContext {
+    pub fn learning_rate(&self, trained: usize) -> f64 {
+        let trained = &self.setup.trained[trained];
+        self.learning_rates[trained.rule] * trained.lr_scale
+    }
 }

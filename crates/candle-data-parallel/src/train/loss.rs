@@ -53,7 +53,7 @@ pub(crate) fn check_loss(loss: &Tensor) -> Result<()> {
 /// Turns the weights of shards' losses into the factors of their gradients. The total weight is known only
 /// after the last micro-batch, so backward divides by an estimate, and the sum corrects it. The estimate is
 /// never below the total so far, because a factor above 1 could overflow a gradient in 16 bits.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Normalizer {
     /// The largest weight so far. The other two are multiples of it, so that no sum overflows.
     unit: f64,

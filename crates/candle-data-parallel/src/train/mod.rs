@@ -3,6 +3,8 @@
 //! A step first does everything that can fail, without writing to weights or optimizer state, and
 //! then commits. A [`Strategy`] says where gradients are summed and where the optimizer runs.
 
+mod accumulation;
+mod average;
 mod builder;
 mod checkpoint;
 mod commit;
@@ -10,28 +12,39 @@ mod context;
 mod decision;
 mod loss;
 mod replica;
+mod saving;
+mod settings;
 mod shard;
 mod status;
 mod step;
 mod strategy;
+mod untrained;
+mod whole;
 
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use candle_core::Tensor;
-use runtime::copy_into;
+use candle_core::{Device, Tensor};
+use parking_lot::Mutex;
+use runtime::{Route, copy_into, transfer, warn};
 
+use self::accumulation::Accumulated;
 pub use self::builder::TrainerBuilder;
 use self::context::Setup;
 use self::decision::Decision;
 pub use self::loss::Loss;
 pub(crate) use self::loss::check_loss;
+pub use self::saving::Saving;
+use self::saving::Underway;
+use self::settings::Schedule;
+use self::shard::Norms;
 use self::status::Status;
 pub use self::strategy::DiLoCo;
 use self::strategy::Strategy;
+use self::untrained::Untrained;
 use crate::error::{Result, invalid};
-use crate::group::GroupGuard;
+use crate::group::{GroupGuard, Repair};
 use crate::replicate::{Freshness, Instance, LastingReplicas};
 use crate::{Gather, Replicate, Scatter};
 
@@ -40,13 +53,23 @@ struct State {
     setup: Arc<Setup>,
     strategy: Arc<dyn Strategy>,
     learning_rate: f64,
+    schedule: Option<Schedule>,
+    /// For dropout, and for the GPUs' generators if it `seeds_gpus`.
+    seed: u64,
+    seeds_gpus: bool,
     /// Every tensor that a checkpoint holds as it is, under each of its names.
     named: Vec<(String, Tensor)>,
     /// Variables of `vars` that are not in the model.
     strays: Vec<String>,
     /// The parameters' versions when the shards last had their values.
     versions: Vec<u64>,
+    untrained: Untrained,
+    accumulated: Accumulated,
+    /// The last step's, by shard.
+    norms: Vec<Norms>,
     status: Status,
+    saving: Mutex<Option<Underway>>,
+    _repair: Arc<Repair>,
 }
 
 /// Trains a wrapped model with a fused optimizer, without gathering outputs or gradients. It comes
@@ -88,18 +111,42 @@ impl<M: Replicate> Trainer<M> {
         input: I,
         f: impl Fn(&M, I::Shard) -> candle_core::Result<(L, O)> + Sync,
     ) -> Result<(Tensor, O::Output)> {
+        self.run(input, true, f)
+    }
+
+    /// Runs a batch without a step, and returns its loss. The next [`step`](Self::step) joins all such batches with its
+    /// own, as it joins micro-batches, and returns the loss of all. A call that fails keeps the earlier batches.
+    /// Checkpoints do not hold them.
+    pub fn accumulate<I: Scatter, L: Loss>(
+        &mut self,
+        input: I,
+        f: impl Fn(&M, I::Shard) -> candle_core::Result<L> + Sync,
+    ) -> Result<Tensor> {
+        Ok(self.run(input, false, |model, shard| Ok((f(model, shard)?, ())))?.0)
+    }
+
+    fn run<I: Scatter, L: Loss, O: Gather>(
+        &mut self,
+        input: I,
+        updates: bool,
+        f: impl Fn(&M, I::Shard) -> candle_core::Result<(L, O)> + Sync,
+    ) -> Result<(Tensor, O::Output)> {
         let _span = tracing::info_span!("step").entered();
         let instances = &self.instances;
         let switch = self.state.setup.replication.parameters.hook_switch.clone();
-        switch.retrying(|| self.state.enter(|state, guard| state.step(guard, instances, &input, &f)))
+        let outcome =
+            switch.retrying(|| self.state.enter(|state, guard| state.step(guard, instances, &input, updates, &f)));
+        // The devices are idle after an error, and `steps` must not count what they dropped.
+        outcome.inspect_err(|_| drop(self.state.status.drain()))
     }
 
-    /// Sets the learning rate of later steps. Under DiLoCo, this is the inner one.
+    /// Sets the learning rate of later steps. Under DiLoCo, this is the inner one. It is that of `optimizer`,
+    /// and those of `optimizer_for` change in proportion. A schedule multiplies them all.
     pub fn set_learning_rate(&mut self, lr: f64) {
         self.state.learning_rate = lr;
     }
 
-    /// The learning rate, which [`load`](Self::load) restores.
+    /// The learning rate before any schedule, which [`load`](Self::load) restores.
     pub fn learning_rate(&self) -> f64 {
         self.state.learning_rate
     }
@@ -123,6 +170,31 @@ impl<M: Replicate> Trainer<M> {
         Ok(last.norm)
     }
 
+    /// As [`grad_norm`](Self::grad_norm), for each trained variable, sorted by name. One without a gradient has 0.
+    pub fn grad_norms(&self) -> Result<Vec<(String, f64)>> {
+        self.state.settle()?;
+        if self.state.norms.is_empty() {
+            invalid!("there are no gradient norms yet: take a step first");
+        }
+        let mut squares = vec![0.0; self.state.setup.trained.len()];
+        for Norms { sums, scale } in &self.state.norms {
+            for (trained, sums) in sums {
+                let sum: f64 = transfer(sums, &Device::Cpu, Route::Direct)?.to_vec1::<f64>()?.iter().sum();
+                squares[*trained] += sum * scale * scale;
+            }
+        }
+        let mut norms: Vec<_> = self
+            .state
+            .setup
+            .trained
+            .iter()
+            .zip(squares)
+            .map(|(one, squares)| (one.name.clone(), squares.sqrt()))
+            .collect();
+        norms.sort_by(|(one, _), (other, _)| one.cmp(other));
+        Ok(norms)
+    }
+
     /// The names of the trained variables that have never had a gradient, sorted.
     pub fn unused(&self) -> Result<Vec<String>> {
         Ok(self.state.unused())
@@ -135,7 +207,22 @@ impl<M: Replicate> Trainer<M> {
 
     /// As [`save`](Self::save), with tensors of your own in the same file, such as a place in the data.
     pub fn save_with(&self, path: impl AsRef<Path>, extras: &HashMap<String, Tensor>) -> Result<()> {
-        self.state.setup.replication.group.enter(|guard| self.state.save(guard, path.as_ref(), extras))
+        self.state.finish_saving()?;
+        self.state
+            .setup
+            .replication
+            .group
+            .enter(|guard| self.state.snapshot(guard, extras, false)?.write(path.as_ref()))
+    }
+
+    /// As [`save_with`](Self::save_with), but it returns once everything is in host memory, and a thread writes the file.
+    /// It first waits for any earlier save.
+    pub fn save_in_background(&self, path: impl AsRef<Path>, extras: &HashMap<String, Tensor>) -> Result<Saving> {
+        self.state.finish_saving()?;
+        let snapshot = self.state.setup.replication.group.enter(|guard| self.state.snapshot(guard, extras, true))?;
+        let (saving, underway) = Saving::start(snapshot, path.as_ref().into())?;
+        *self.state.saving.lock() = Some(underway);
+        Ok(saving)
     }
 
     /// Resumes from a file of [`save`](Self::save), on any devices. A file that is damaged, or is
@@ -146,10 +233,11 @@ impl<M: Replicate> Trainer<M> {
 
     /// As [`load`](Self::load). It returns the extras of [`save_with`](Self::save_with), on the CPU.
     pub fn load_with(&mut self, path: impl AsRef<Path>) -> Result<HashMap<String, Tensor>> {
+        self.state.finish_saving()?;
         self.state.enter(|state, guard| state.load(guard, path.as_ref()))
     }
 
-    /// Goes on from the model's weights, after they were changed from outside. Without this, steps
+    /// Goes on from the model's weights, after trained ones were changed from outside. Without this, steps
     /// are refused with [`Error::WeightsChanged`](crate::Error::WeightsChanged); on GPUs the host
     /// may learn of that up to two steps late, and those steps are not applied or counted.
     pub fn reload(&mut self) -> Result<()> {
@@ -169,7 +257,24 @@ impl State {
     }
 
     fn settle(&self) -> Result<Decision> {
-        self.synchronize().and_then(|()| self.status.settle())
+        self.synchronize()?;
+        let group = &self.setup.replication.group;
+        if group.has_lost_copy()? {
+            self.status.drain()?;
+            group.enter(|guard| guard.check_copies())?;
+        }
+        self.status.settle()
+    }
+
+    /// Waits for a save in the background, and gives its error if nothing else has.
+    fn finish_saving(&self) -> Result<()> {
+        self.saving.lock().take().map_or(Ok(()), |underway| underway.0.take())
+    }
+
+    /// Starts the GPUs' generators from where the next step must find them, in an unbroken run as in a resumed one.
+    fn seed_gpus(&self) -> Result<()> {
+        let seed = self.seed ^ (self.status.steps() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        if self.seeds_gpus { self.setup.replication.seed_gpus(seed) } else { Ok(()) }
     }
 
     fn unused(&self) -> Vec<String> {
@@ -191,17 +296,33 @@ impl State {
     /// Copies to the replicas and the master weights whatever something else has changed in the model.
     fn catch_up(&mut self, guard: &GroupGuard<'_>) -> Result<()> {
         let parameters = &self.setup.replication.parameters;
-        parameters.send(guard, &self.setup.weights, self.setup.replication.held_or(Freshness::Versioned))?;
+        let freshness = self.setup.replication.held_or(Freshness::Versioned);
+        if freshness != Freshness::Held {
+            guard.group.run_wide(|| self.untrained.notice_changes(&self.setup))?;
+        }
+        parameters.send(guard, &self.setup.weights, freshness)?;
         let versions = parameters.versions();
         for piece in self.strategy.shards().iter().flat_map(|shard| &shard.pieces).filter(|piece| piece.is_master_copy)
         {
             let parameter = self.setup.trained[piece.trained].parameter;
             if self.versions[parameter] != versions[parameter] {
-                copy_into(&piece.weights, &piece.within(self.setup.variable(piece.trained))?, guard.route)?;
+                // A repair starts from the master copies, so they never cross a peer link.
+                copy_into(&piece.weights, &piece.within(self.setup.variable(piece.trained))?, Route::Host)?;
             }
         }
         self.versions = versions;
         Ok(())
+    }
+}
+
+impl Drop for State {
+    /// Side streams may still be using the shards' memory, and the last steps may have lost a copy.
+    fn drop(&mut self) {
+        let group = &self.setup.replication.group;
+        let is_idle = group.devices.len() > 1 && runtime::synchronize(&group.devices).is_ok();
+        if is_idle && group.has_lost_copy().unwrap_or(false) {
+            group.enter(|guard| guard.check_copies()).unwrap_or_else(|error| warn(&error.to_string()));
+        }
     }
 }
 

@@ -5,19 +5,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{Tensor, TensorId};
-use layers::replay::mix;
-use runtime::kernel::arithmetic_dtype;
-use runtime::{Event, PendingCopy, Stream, flat};
+use runtime::{Event, PendingCopy, Stream};
 
 use super::State;
+use super::accumulation::Accumulator;
 use super::commit::Proposal;
 use super::context::StepContext;
 use super::loss::{Loss, Normalizer, check_loss};
 use super::shard::Gradients;
-use super::strategy::Reduction;
-use crate::autograd::{Pass, Reach, Sink};
+use crate::autograd::{Pass, Reach};
 use crate::candle_internals::Serial;
-use crate::collective::Schedule;
 use crate::error::{Result, invalid};
 use crate::gather::{Gather, detach};
 use crate::group::{BatchScope, Communicator, phase};
@@ -40,6 +37,8 @@ pub(super) struct Finished<O> {
     /// The trained variables that got a gradient here.
     pub used: Vec<usize>,
     pub proposal: Option<Proposal>,
+    /// In place of a proposal, if the gradients only accumulate.
+    pub kept: Option<(Gradients, Normalizer)>,
 }
 
 /// A micro-batch's graph.
@@ -49,57 +48,6 @@ struct Graph {
     meetings: Vec<Tensor>,
     /// The variables that the closure made.
     local: HashSet<TensorId>,
-}
-
-/// Adds up the gradients of a replica's micro-batches, and passes them on during the last.
-struct Accumulator {
-    sums: Gradients,
-    reduction: Option<Box<dyn Reduction>>,
-    /// The trained variables that have had a gradient.
-    used: Vec<usize>,
-}
-
-impl Sink for Accumulator {
-    fn put(&mut self, trained: usize, gradient: Option<&Tensor>) -> Result<()> {
-        self.used.extend(gradient.map(|_| trained));
-        let total = match (self.sums[trained].take(), gradient.map(flat).transpose()?) {
-            (Some(earlier), Some(gradient)) => {
-                let wide = arithmetic_dtype(gradient.dtype());
-                Some((earlier.to_dtype(wide)? + gradient.to_dtype(wide)?)?)
-            }
-            (earlier, gradient) => earlier.or(gradient),
-        };
-        match &mut self.reduction {
-            Some(reduction) => reduction.put(trained, total)?,
-            None => self.sums[trained] = total,
-        }
-        Ok(())
-    }
-}
-
-impl Accumulator {
-    fn scale(&mut self, factor: f64) -> Result<()> {
-        for sum in self.sums.iter_mut().flatten().filter(|_| factor != 1.0) {
-            *sum = (sum.to_dtype(arithmetic_dtype(sum.dtype()))? * factor)?;
-        }
-        Ok(())
-    }
-
-    /// The schedule of the last micro-batch, followed by the variables that only earlier ones used.
-    fn schedule(&self, last: &Schedule) -> Schedule {
-        let mut is_left: Vec<bool> = self.sums.iter().map(Option::is_some).collect();
-        last.items.iter().for_each(|&trained| is_left[trained] = false);
-        let earlier = (0..is_left.len()).filter(|&trained| is_left[trained]);
-        Schedule { items: last.items.iter().copied().chain(earlier).collect(), meetings: last.meetings.clone() }
-    }
-
-    fn finish(self) -> Result<Option<Proposal>> {
-        let Some(mut reduction) = self.reduction else { return Ok(None) };
-        for (trained, sum) in self.sums.into_iter().enumerate().filter(|(_, sum)| sum.is_some()) {
-            reduction.put(trained, sum)?;
-        }
-        reduction.finish()
-    }
 }
 
 impl State {
@@ -120,27 +68,30 @@ impl State {
         self.strategy.prepare(rank)?;
         let initial_buffers = (shards.len() > 1).then(|| Buffers::read(weights, 0)).transpose()?;
         let mut shards = shards.into_iter();
-        let mut normalizer = Normalizer::default();
-        let mut accumulator =
-            Accumulator { sums: vec![None; self.setup.trained.len()], reduction: None, used: Vec::new() };
-        let mut finished = Finished { micro_batches: Vec::new(), losses: Vec::new(), used: Vec::new(), proposal: None };
+        let earlier = self.accumulated.rounds;
+        let nothing = || (vec![None; self.setup.trained.len()], Normalizer::default());
+        let (sums, mut normalizer) = self.accumulated.gradients.get(rank).cloned().unwrap_or_else(nothing);
+        let mut accumulator = Accumulator { sums, reduction: None, used: Vec::new() };
+        let mut finished =
+            Finished { micro_batches: Vec::new(), losses: Vec::new(), used: Vec::new(), proposal: None, kept: None };
         for round in 0..step.rounds {
             let mut graph = None;
             if let Some((rows, shard)) = shards.next() {
                 let _phase = phase!(group, "forward", rank);
                 initial_buffers.iter().filter(|_| round > 0).try_for_each(|buffers| buffers.restore(weights))?;
-                let (micro_batch, own_graph) = self.forward(&among_active, instance, rows, |model| f(model, shard))?;
+                let (micro_batch, own_graph) =
+                    self.forward(&among_active, instance, rows, step.seed, |model| f(model, shard))?;
                 finished.micro_batches.push(micro_batch);
                 graph = Some(own_graph);
             }
             let own = finished.micro_batches.get(round);
             let loss_weights = self.exchange_losses(communicator, round, own, &mut finished.losses)?;
-            accumulator.scale(normalizer.add_round(&loss_weights, round, step.rounds))?;
+            accumulator.scale(normalizer.add_round(&loss_weights, earlier + round, earlier + step.rounds))?;
             let seed = own.map_or(0.0, |own| normalizer.seed(own.weight));
 
             let _phase = phase!(group, "backward", rank);
             let pass = self.plan_backward(&among_active, graph, seed)?;
-            if round + 1 == step.rounds {
+            if step.updates && round + 1 == step.rounds {
                 let schedule = accumulator.schedule(&pass.schedule);
                 let reduction =
                     self.strategy.clone().reduce(step.clone(), communicator, &schedule, normalizer.correction());
@@ -150,7 +101,11 @@ impl State {
         }
         let _phase = phase!(group, "reduce", rank);
         finished.used = std::mem::take(&mut accumulator.used);
-        finished.proposal = accumulator.finish()?;
+        if step.updates {
+            finished.proposal = accumulator.finish()?;
+        } else {
+            finished.kept = Some((accumulator.sums, normalizer));
+        }
         Ok(finished)
     }
 
@@ -159,6 +114,7 @@ impl State {
         communicator: &Communicator,
         instance: &Instance<M>,
         rows: Range<usize>,
+        seed: u64,
         closure: impl FnOnce(&M) -> candle_core::Result<(L, O)>,
     ) -> Result<(MicroBatch<O>, Graph)> {
         let weights = &self.setup.weights[communicator.rank];
@@ -168,7 +124,6 @@ impl State {
             _ => BatchScope::MicroBatches,
         };
         let count = rows.len();
-        let seed = mix(self.setup.seed) ^ self.status.steps() as u64;
         let traced = || {
             instance.run(|model| {
                 let started = Serial::now()?;
@@ -239,7 +194,7 @@ impl State {
             None if local.contains(&variable.id()) => Ok(None),
             None => invalid!(
                 "backward reached a variable of shape {:?} that is not the model's, so it would never learn; make it a field of \
-         the model, or detach it. In a step, even an input that is `Whole` gets no gradient",
+                 the model, or detach it. In a step, even an input that is `Whole` gets no gradient",
                 variable.dims()
             ),
         })

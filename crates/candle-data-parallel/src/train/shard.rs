@@ -3,14 +3,16 @@
 use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor};
-use runtime::kernel::{Scalars, arithmetic_dtype, squares_for};
-use runtime::{Stream, empty, flat};
+use parking_lot::Mutex;
+use runtime::kernel::{Scalars, arithmetic_dtype, blocks_in};
+use runtime::{Readback, Stream, empty, flat};
 
 use super::context::{Setup, StepContext};
 use super::decision::{Decision, Report};
+use super::whole;
 use crate::error::Result;
 use crate::group::Communicator;
-use crate::optim::optimizer::Update;
+use crate::optim::fused::{Update, Updates};
 
 /// A flat gradient, or none, for each trained variable.
 pub(super) type Gradients = Vec<Option<Tensor>>;
@@ -22,6 +24,7 @@ pub(super) struct Piece {
     pub weights: Tensor,
     /// Whether `weights` is the optimizer's own copy, and not the model's or a replica's memory.
     pub is_master_copy: bool,
+    /// Flat for a fused rule. Any other rule chooses its shapes.
     pub state: Vec<Tensor>,
 }
 
@@ -35,19 +38,36 @@ impl Piece {
         shared: Option<&Tensor>,
     ) -> Result<Self> {
         let weights = shared.map_or_else(|| empty(elements.len(), setup.variable(trained).dtype(), device), flat)?;
-        Ok(Self {
-            trained,
-            elements,
-            state: setup.optimizer.init(&weights)?,
-            weights,
-            is_master_copy: shared.is_none(),
-        })
+        let state = if setup.needs_whole(trained) { Vec::new() } else { setup.rule(trained).init(&weights)? };
+        Ok(Self { trained, elements, state, weights, is_master_copy: shared.is_none() })
     }
 
     /// This piece's elements of a tensor shaped like its variable.
     pub fn within(&self, whole: &Tensor) -> Result<Tensor> {
         Ok(flat(whole)?.narrow(0, self.elements.start, self.elements.len())?)
     }
+
+    /// An update of the piece in place.
+    pub fn update(&self, gradient: &Tensor) -> Update {
+        let state = self.state.clone();
+        Update {
+            weight: self.weights.clone(),
+            gradient: gradient.clone(),
+            state,
+            proposal: None,
+            mirror: None,
+            digests: None,
+        }
+    }
+}
+
+/// Where a step left each variable's sums of squares in a shard.
+#[derive(Default)]
+pub(super) struct Norms {
+    /// Each with the trained variable that it is of.
+    pub sums: Vec<(usize, Tensor)>,
+    /// What the gradients had yet to be multiplied by.
+    pub scale: f64,
 }
 
 pub(super) struct Shard {
@@ -55,9 +75,13 @@ pub(super) struct Shard {
     pub pieces: Vec<Piece>,
     /// The last step's decision and the next one's, so that a step that fails overwrites nothing.
     pub decisions: [Tensor; 2],
-    /// Room for the sum of the squared gradient, and after it for the partial sums.
-    squares: Tensor,
-    report: Tensor,
+    /// The last decision on its way to the host, if a rule needs the count of steps there.
+    pub last_decision: Mutex<Option<Readback>>,
+    /// By the step's parity: room for the sum of the squared gradient, and after it for the partial sums.
+    squares: [Tensor; 2],
+    /// The flags that a damaged copy raises: one for gradients, and then one for weights by the step's parity.
+    pub mismatches: [Tensor; 3],
+    pub report: Tensor,
     reports: Tensor,
     /// Stands in for a decision to apply the step unclipped.
     go_ahead: Tensor,
@@ -66,18 +90,26 @@ pub(super) struct Shard {
 }
 
 impl Shard {
-    /// `sums` are the lengths of the sums that a step may make, and `shards` is the number of shards in all.
-    pub fn new(device: &Device, pieces: Vec<Piece>, sums: impl Iterator<Item = usize>, shards: usize) -> Result<Self> {
-        let zeros = |shape: &[usize]| Tensor::zeros(shape, DType::F64, device);
+    /// `gradients` are the lengths of those that a step may have here, and `shards` is the number of shards in all.
+    pub fn new(
+        device: &Device,
+        pieces: Vec<Piece>,
+        gradients: impl Iterator<Item = usize>,
+        shards: usize,
+    ) -> Result<Self> {
+        let zeros = |len: usize| Tensor::zeros(len, DType::F64, device);
+        let squares = 1 + gradients.map(blocks_in).sum::<usize>();
         Ok(Self {
             device: device.clone(),
             pieces,
-            decisions: [zeros(&[Decision::LEN])?, zeros(&[Decision::LEN])?],
-            squares: zeros(&[1 + sums.map(squares_for).sum::<usize>()])?,
-            report: zeros(&[Report::LEN])?,
-            reports: zeros(&[shards, Report::LEN])?,
+            decisions: [zeros(Decision::LEN)?, zeros(Decision::LEN)?],
+            last_decision: Mutex::default(),
+            squares: [zeros(squares)?, zeros(squares)?],
+            mismatches: [zeros(1)?, zeros(1)?, zeros(1)?],
+            report: zeros(Report::LEN)?,
+            reports: zeros(shards * Report::LEN)?.reshape((shards, ()))?,
             go_ahead: Tensor::new(&[1f64, 1.], device)?,
-            no_mismatch: Tensor::zeros(1, DType::I64, device)?,
+            no_mismatch: zeros(1)?,
         })
     }
 
@@ -87,95 +119,102 @@ impl Shard {
         setup: &Setup,
         device: &Device,
         home: impl Fn(usize) -> &'a Tensor,
+        first_weights: &whole::FirstWeights,
         shards: usize,
     ) -> Result<Self> {
         let piece = |(trained, variable): (usize, &Tensor)| {
             let shared = Some(home(trained)).filter(|home| home.dtype() == variable.dtype());
-            Piece::new(setup, trained, 0..variable.elem_count(), device, shared)
+            first_weights.piece(setup, trained, device, shared)
         };
         let pieces = setup.variables().enumerate().map(piece).collect::<Result<_>>()?;
         Self::new(device, pieces, setup.variables().map(|variable| variable.elem_count()), shards)
     }
 
-    /// Sums `terms` into `target`. `squares` counts the partial norms that this step has made.
-    pub fn sum(
-        &self,
-        stream: &Stream,
-        target: &Tensor,
-        terms: &[Tensor],
-        scale: f64,
-        squares: &mut usize,
-    ) -> Result<()> {
-        let free = self.squares.narrow(0, 1 + *squares, self.squares.elem_count() - 1 - *squares)?;
-        *squares += stream.sum(target, terms, scale, Some(&free))?;
-        Ok(())
-    }
-
-    /// For a [`whole`](Self::whole) shard: the sums of the gradients of `ranks`, which are all in its memory.
-    pub fn sum_whole(&self, ranks: &[Gradients], scale: f64, squares: &mut usize) -> Result<Gradients> {
+    /// For a [`whole`](Self::whole) shard: each variable that has a gradient on any of `ranks`, with their sum. All are
+    /// in the shard's memory.
+    pub fn sum_whole(&self, ranks: &[Gradients]) -> Result<Vec<(usize, Tensor)>> {
         let stream = Stream::main(&self.device)?;
-        let sum = |piece: &Piece| {
+        let mut sums = Vec::new();
+        for piece in &self.pieces {
             let terms: Vec<Tensor> = ranks.iter().filter_map(|gradients| gradients[piece.trained].clone()).collect();
-            let Some(first) = terms.first() else { return Ok(None) };
+            let Some(first) = terms.first() else { continue };
             let dtype = arithmetic_dtype(piece.weights.dtype());
-            let total = if first.dtype() == dtype { first.clone() } else { empty(first.shape(), dtype, &self.device)? };
-            self.sum(&stream, &total, &terms, scale, squares).map(|()| Some(total))
-        };
-        self.pieces.iter().map(sum).collect()
+            let is_in_place = first.dtype() == dtype || terms.len() == 1;
+            let total = if is_in_place { first.clone() } else { empty(first.shape(), dtype, &self.device)? };
+            if terms.len() > 1 {
+                stream.sum(&total, &terms, 1.0)?;
+            }
+            sums.push((piece.trained, total));
+        }
+        Ok(sums)
     }
 
-    /// Queues the step's decision on `stream`, from this shard's `squares` partial norms and those of the other
-    /// members, who all decide alike. With `norm_is_local`, each clips by its own norm.
+    /// Queues the step's decision on `stream`, from this shard's `gradients` of trained variables, times `scale`, and
+    /// those of the other members, who all decide alike. With `norm_is_local`, each clips by its own norm.
     pub fn decide(
         &self,
         step: &StepContext,
         communicator: &Communicator,
         stream: &Stream,
-        squares: usize,
+        gradients: &[(usize, Tensor)],
+        scale: f64,
         norm_is_local: bool,
-    ) -> Result<()> {
-        let replication = &step.setup.replication;
-        let mismatch = match communicator.rank {
-            0 => replication.fingerprint.compare(&replication.parameters)?,
+    ) -> Result<Norms> {
+        let setup = &*step.setup;
+        let has_changed = match communicator.rank {
+            0 => setup.digests.compare(&setup.replication.parameters, setup.trained_parameters())?,
             _ => self.no_mismatch.clone(),
         };
         stream.wait(&Stream::main(&self.device)?.record()?)?;
-        let total = self.squares.narrow(0, 0, 1)?;
-        stream.total(&total, &self.squares.narrow(0, 1, squares)?)?;
-        stream.evaluate::<Report>(&self.report, Scalars { host: &[], device: &[&total, &mismatch] })?;
+        let squares = &self.squares[step.parity];
+        let mut norms = Norms { sums: Vec::new(), scale };
+        let mut runs = Vec::new();
+        let mut end = 1;
+        for (trained, gradient) in gradients {
+            let sums = squares.narrow(0, end, blocks_in(gradient.elem_count()))?;
+            end += sums.elem_count();
+            norms.sums.push((*trained, sums.clone()));
+            runs.push((gradient.clone(), sums));
+        }
+        stream.squares(&runs)?;
+        let total = squares.narrow(0, 0, 1)?;
+        stream.total(&total, &squares.narrow(0, 1, end - 1)?)?;
+        let device = [&total, &has_changed, &self.mismatches[0], &self.mismatches[2 - step.parity], &self.report];
+        stream.evaluate::<Report>(&self.report, Scalars { host: &[scale], device: &device })?;
         communicator.all_gather(("the gradient's norm", 0), stream, &self.report, &self.reports)?;
-        let has_gradient = squares > 0 || !norm_is_local;
-        let host = [step.setup.max_norm.unwrap_or(f64::INFINITY), f64::from(norm_is_local), f64::from(has_gradient)];
+        let has_gradient = !gradients.is_empty() || !norm_is_local;
+        let host = [setup.max_norm.unwrap_or(f64::INFINITY), f64::from(norm_is_local), f64::from(has_gradient), scale];
         let device = [&self.decisions[step.parity], &self.report, &flat(&self.reports)?];
-        Ok(stream.evaluate::<Decision>(self.decision(step), Scalars { host: &host, device: &device })?)
+        stream.evaluate::<Decision>(self.decision(step), Scalars { host: &host, device: &device })?;
+        Ok(norms)
     }
 
     pub fn decision(&self, step: &StepContext) -> &Tensor {
         &self.decisions[1 - step.parity]
     }
 
-    /// Updates a piece and its state, or only writes its new weights to `proposal`.
-    pub fn update(
-        &self,
-        step: &StepContext,
-        stream: &Stream,
-        piece: &Piece,
-        gradient: &Tensor,
-        proposal: Option<&Tensor>,
-    ) -> Result<()> {
-        let trained = &step.setup.trained[piece.trained];
-        // Without clipping, a proposal need not wait for the decision: the commit drops it if that says no.
-        let is_speculative = proposal.is_some() && step.setup.max_norm.is_none();
-        step.setup.optimizer.update(&Update {
-            weight: &piece.weights,
-            gradient,
-            state: &piece.state,
-            learning_rate: step.learning_rate * trained.lr_scale,
-            decays: trained.decays,
-            proposal,
-            decision: &if is_speculative { &self.go_ahead } else { self.decision(step) }.narrow(0, 0, 2)?,
-            applied: &self.decisions[step.parity].narrow(0, Decision::APPLIED, 1)?,
-            stream,
-        })
+    /// Runs fused rules on pieces of these trained variables, with one launch for all that share their settings.
+    pub fn update(&self, step: &StepContext, stream: &Stream, mut updates: Vec<(usize, Update)>) -> Result<()> {
+        let setup = &*step.setup;
+        let settings = |trained: usize| {
+            (setup.trained[trained].rule, setup.trained[trained].decays, step.learning_rate(trained).to_bits())
+        };
+        updates.sort_by_key(|(trained, _)| settings(*trained));
+        let (variables, mut rest): (Vec<usize>, Vec<Update>) = updates.into_iter().unzip();
+        for group in variables.chunk_by(|&one, &other| settings(one) == settings(other)) {
+            let list: Vec<Update> = rest.drain(..group.len()).collect();
+            // Without clipping, a proposal need not wait for the decision: the commit drops it if that says no.
+            let is_speculative = list[0].proposal.is_some() && setup.max_norm.is_none();
+            let updates = Updates {
+                list: &list,
+                learning_rate: step.learning_rate(group[0]),
+                decays: setup.trained[group[0]].decays,
+                decision: &if is_speculative { &self.go_ahead } else { self.decision(step) }.narrow(0, 0, 2)?,
+                applied: &self.decisions[step.parity].narrow(0, Decision::APPLIED, 1)?,
+                stream,
+            };
+            setup.rule(group[0]).fused().map(|rule| rule.apply(&updates)).transpose()?;
+        }
+        Ok(())
     }
 }

@@ -44,6 +44,7 @@ impl Known {
                 self.steps -= 1;
                 self.weights_changed = true;
             }
+            self.steps -= now.dropped.saturating_sub(self.last.dropped);
             self.last = now;
         }
         Ok(())

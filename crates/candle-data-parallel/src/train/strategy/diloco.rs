@@ -8,7 +8,7 @@ use runtime::kernel::arithmetic_dtype;
 use runtime::{Route, Stream, copy_into, flat};
 
 use super::{Choice, Copies, Reduction, Round, Strategy, after_backward};
-use crate::collective::{Buckets, ReduceToPrimary, Schedule, Totals, add_up};
+use crate::collective::{Buckets, ReduceToPrimary, Schedule, Sizing, Totals, add_up};
 use crate::error::{Result, check_fraction, check_rate, invalid};
 use crate::group::{Communicator, GroupGuard, phase};
 use crate::train::TrainerBuilder;
@@ -16,6 +16,7 @@ use crate::train::commit::Proposal;
 use crate::train::context::{Setup, StepContext};
 use crate::train::shard::Shard;
 use crate::train::status::Status;
+use crate::train::whole::FirstWeights;
 
 /// The settings of DiLoCo (Douillard and others, 2023).
 ///
@@ -86,9 +87,10 @@ impl LocalSteps {
         }
         check_rate("DiLoCo's `outer_lr`", settings.outer_lr)?;
         check_fraction("DiLoCo's `outer_momentum`", settings.outer_momentum)?;
+        let first_weights = FirstWeights::of(setup)?;
         let shards = guard.run_all(|Communicator { rank, device, members, .. }| {
             let home = |trained: usize| &setup.weights[*rank].tensors[setup.trained[trained].parameter];
-            Shard::whole(setup, device, home, members.len())
+            Shard::whole(setup, device, home, &first_weights, members.len())
         })?;
         let mut velocity = Vec::new();
         for (trained, variable) in setup.trained.iter().zip(setup.variables()) {
@@ -98,7 +100,14 @@ impl LocalSteps {
         let items: Vec<_> = velocity.iter().map(|(_, zeros)| (zeros.dtype(), zeros.elem_count())).collect();
         let views = guard.run_all(|communicator| views_of(setup, communicator.rank))?;
         let round = Mutex::new(Round { steps: 0, has_worked: vec![false; shards.len()] });
-        Ok(Arc::new(Self { settings, shards, buckets: Arc::new(Buckets::new(&items, false)), velocity, round, views }))
+        Ok(Arc::new(Self {
+            settings,
+            shards,
+            buckets: Arc::new(Buckets::new(&items, Sizing::Even)),
+            velocity,
+            round,
+            views,
+        }))
     }
 
     /// Each rank's terms for the sum of the weights of the devices that have worked.
@@ -155,12 +164,14 @@ impl Strategy for LocalSteps {
         let communicator = communicator.clone();
         Ok(after_backward(&step.setup.clone(), move |own| {
             let shard = &self.shards[communicator.rank];
-            let stream = Stream::main(&shard.device)?;
-            let mut squares = 0;
-            let gradients = shard.sum_whole(&[own], scale, &mut squares)?;
-            shard.decide(&step, &communicator, &stream, squares, true)?;
-            Ok(Some(Proposal::whole(gradients, communicator.barrier(("the end of a local step", 0), &stream)?)))
+            let mut proposal = shard.propose_whole(&step, &communicator, shard.sum_whole(&[own])?, scale, true)?;
+            proposal.released = communicator.barrier(("the end of a local step", 0), &Stream::main(&shard.device)?)?;
+            Ok(Some(proposal))
         }))
+    }
+
+    fn commit(&self, step: &StepContext, rank: usize, proposal: &Proposal) -> Result<()> {
+        self.shards[rank].commit_whole(step, rank, proposal, false)
     }
 
     fn round(&self) -> Option<&Mutex<Round>> {
@@ -178,11 +189,12 @@ impl Strategy for LocalSteps {
         let terms = self.sum_weights(guard, &has_worked, &status.was_used)?;
         let workers = has_worked.iter().filter(|&&has_worked| has_worked).count();
         let writes = guard.group.run_wide(|| self.outer_step(setup, terms, workers))?;
+        guard.check_copies()?;
         writes.iter().try_for_each(|(target, values)| copy_into(target, values, guard.route))?;
         self.round.lock().restart();
         let replication = &setup.replication;
         replication.parameters.changed(setup.trained_parameters());
-        guard.group.run_wide(|| replication.fingerprint.record(&replication.parameters, |_| true).map(drop))
+        guard.group.run_wide(|| setup.digests.record(&replication.parameters, setup.trained_parameters()))
     }
 
     fn state(&self) -> Vec<(String, Tensor)> {

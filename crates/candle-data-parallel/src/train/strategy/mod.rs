@@ -37,6 +37,9 @@ pub(super) trait Strategy: Send + Sync {
         scale: f64,
     ) -> Result<Box<dyn Reduction>>;
 
+    /// Applies the step to one rank's shard and replica, and to the model, on that rank's thread.
+    fn commit(&self, step: &StepContext, rank: usize, proposal: &Proposal) -> Result<()>;
+
     /// The progress of the round, if each device trains on its own rows and a step leaves the model alone.
     fn round(&self) -> Option<&Mutex<Round>> {
         None
@@ -54,6 +57,11 @@ pub(super) trait Strategy: Send + Sync {
 
     /// Call after a wait for the devices. Fails if something that was on its way never arrived.
     fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Undoes the damage of a lost copy, while the devices are idle.
+    fn repair(&self, _: &Setup) -> Result<()> {
         Ok(())
     }
 }

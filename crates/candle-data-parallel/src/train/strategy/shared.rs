@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use runtime::Stream;
-
 use super::{Reduction, Strategy, after_backward};
 use crate::collective::Schedule;
 use crate::error::Result;
@@ -11,13 +9,20 @@ use crate::group::Communicator;
 use crate::train::commit::Proposal;
 use crate::train::context::{Setup, StepContext};
 use crate::train::shard::{Gradients, Shard};
+use crate::train::whole::FirstWeights;
 
 pub(super) struct Shared(Shard);
 
 impl Shared {
     pub fn start(setup: &Setup) -> Result<Arc<dyn Strategy>> {
         let primary = setup.replication.group.primary();
-        Ok(Arc::new(Self(Shard::whole(setup, primary, |trained| setup.variable(trained), 1)?)))
+        Ok(Arc::new(Self(Shard::whole(
+            setup,
+            primary,
+            |trained| setup.variable(trained),
+            &FirstWeights::of(setup)?,
+            1,
+        )?)))
     }
 }
 
@@ -42,11 +47,13 @@ impl Strategy for Shared {
             }
             let ranks: Vec<Gradients> = communicator.collect(topic)?;
             step.setup.replication.group.run_wide(|| {
-                let mut squares = 0;
-                let gradients = self.0.sum_whole(&ranks, scale, &mut squares)?;
-                self.0.decide(&step, &communicator.among([0]), &Stream::main(&self.0.device)?, squares, false)?;
-                Ok(Some(Proposal::whole(gradients, Vec::new())))
+                let gradients = self.0.sum_whole(&ranks)?;
+                self.0.propose_whole(&step, &communicator.among([0]), gradients, scale, false).map(Some)
             })
         }))
+    }
+
+    fn commit(&self, step: &StepContext, rank: usize, proposal: &Proposal) -> Result<()> {
+        self.0.commit_whole(step, rank, proposal, true)
     }
 }

@@ -1,0 +1,116 @@
+//! The optimizer's state sharded over the devices, as in stage 1 of ZeRO (Rajbhandari and others, 2020).
+//!
+//! As soon as a bucket of gradients is full, and while backward goes on, each device sums its part,
+//! proposes new weights for it, and sends those to the others, where they overwrite the gradients.
+//! Clipping needs the whole norm first, so with it the proposals wait for the last bucket.
+
+mod landing;
+mod layout;
+mod pipeline;
+mod whole;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use runtime::{Event, Route, Stream, copy_into};
+
+use self::landing::Landing;
+use self::layout::Part;
+use self::pipeline::Pipeline;
+use super::{Reduction, Strategy};
+use crate::collective::{self, Buckets, Collective, Schedule, Sizing};
+use crate::error::Result;
+use crate::group::{Communicator, GroupGuard};
+use crate::train::commit::Proposal;
+use crate::train::context::{Setup, StepContext};
+use crate::train::shard::Shard;
+use crate::train::whole::FirstWeights;
+
+pub(super) struct Zero1 {
+    shards: Vec<Shard>,
+    buckets: Arc<Buckets>,
+    collective: Arc<dyn Collective>,
+    /// By rank, then by bucket.
+    parts: Vec<Vec<Part>>,
+    /// By rank.
+    landings: Vec<Landing>,
+    /// The point at which the model has the last step's weights, and no part's `exact` is read any more.
+    model_landed: Mutex<Event>,
+}
+
+impl Zero1 {
+    pub fn start(guard: &GroupGuard<'_>, setup: &Setup) -> Result<Arc<dyn Strategy>> {
+        let devices = &guard.group.devices;
+        let items: Vec<_> = setup.variables().map(|variable| (variable.dtype(), variable.elem_count())).collect();
+        let sizing = if guard.route == Route::Host { Sizing::Even } else { Sizing::LargeEarly };
+        let buckets = Arc::new(Buckets::new(&items, sizing));
+        let owners = layout::owners_of_whole(setup, devices.len());
+        let first_weights = FirstWeights::of(setup)?;
+        let laid_out =
+            guard.run_all(|communicator| layout::lay_out(setup, &buckets, &owners, &first_weights, communicator))?;
+        let (shards, parts) = laid_out.into_iter().unzip();
+        let mut buffers = Vec::new();
+        for bucket in &buckets.list {
+            let buffer = (setup.compute_dtype.unwrap_or(bucket.dtype), bucket.part_len(devices.len()) * devices.len());
+            buffers.extend(Some(buffer).filter(|buffer| !buffers.contains(buffer)));
+        }
+        Ok(Arc::new(Self {
+            shards,
+            collective: collective::open(devices, guard.group.transport(), &buffers),
+            parts,
+            landings: guard.group.ranks().map(|rank| Landing::new(setup, &buckets, rank)).collect::<Result<_>>()?,
+            model_landed: Mutex::default(),
+            buckets,
+        }))
+    }
+}
+
+impl Strategy for Zero1 {
+    fn shards(&self) -> &[Shard] {
+        &self.shards
+    }
+
+    fn reduce(
+        self: Arc<Self>,
+        step: Arc<StepContext>,
+        communicator: &Communicator,
+        schedule: &Schedule,
+        scale: f64,
+    ) -> Result<Box<dyn Reduction>> {
+        self.landings[communicator.rank].take_back_memory(&communicator.device)?;
+        Ok(Box::new(Pipeline::new(self, step, communicator, schedule, scale)?))
+    }
+
+    fn commit(&self, step: &StepContext, rank: usize, proposal: &Proposal) -> Result<()> {
+        let shard = &self.shards[rank];
+        shard.commit(step, proposal, |_| Ok(None), |_| None)?;
+        let landed = self.landings[rank].land(step, rank, shard, proposal)?;
+        if rank == 0 {
+            *self.model_landed.lock() = landed;
+        }
+        Ok(())
+    }
+
+    fn check(&self) -> Result<()> {
+        self.collective.check()
+    }
+
+    /// The shards never take a damaged value, so they have the truth.
+    fn repair(&self, setup: &Setup) -> Result<()> {
+        self.collective.distrust_links();
+        let mut is_model_damaged = false;
+        for flag in &self.shards[0].mismatches[1..] {
+            is_model_damaged |= flag.to_vec1::<f64>()? != [0.0];
+        }
+        for shard in &self.shards {
+            let stream = Stream::main(&shard.device)?;
+            shard.mismatches.iter().chain([&shard.report]).try_for_each(|flag| stream.zero(flag))?;
+            for piece in shard.pieces.iter().filter(|_| is_model_damaged) {
+                copy_into(&piece.within(setup.variable(piece.trained))?, &piece.weights, Route::Host)?;
+            }
+        }
+        let parameters = &setup.replication.parameters;
+        parameters.changed(setup.trained_parameters());
+        if is_model_damaged { setup.digests.record(parameters, setup.trained_parameters()) } else { Ok(()) }
+    }
+}
