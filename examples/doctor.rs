@@ -1,4 +1,4 @@
-//! Proves the engine on this machine's devices: links, transport, a training step, and scaling.
+//! Proves the engine on this machine's devices: links, transport, kernels, a training step, launches and scaling.
 
 use std::process::ExitCode;
 
@@ -68,6 +68,7 @@ impl Report {
                 Link::Local => "same GPU",
                 Link::Peer => "peer",
                 Link::Corrupt => "host (the peer link corrupts data)",
+                Link::Slow => "host (the peer link is slower)",
                 _ => "host (no peer access)",
             };
             let bytes = if test.is_correct { "right" } else { "WRONG" };
@@ -85,6 +86,47 @@ impl Report {
         self.say(format!("transport: {transport:?} ({reason})"));
         self.json["transport"] = json!({"name": format!("{transport:?}"), "reason": reason});
         Ok(tests.iter().all(|test| test.is_correct))
+    }
+
+    /// Checks one GPU of each kind.
+    fn kernels(&mut self, devices: &[Device]) -> Result<bool> {
+        let mut products = std::collections::BTreeSet::new();
+        let mut entries = Vec::new();
+        let mut is_correct = true;
+        for device in devices {
+            let Some(gpu) = diagnose::describe(device)?.filter(|gpu| products.insert(gpu.product.clone())) else {
+                continue;
+            };
+            let checks = diagnose::check_kernels(device)?;
+            let right = checks.iter().filter(|check| check.is_correct).count();
+            self.say(format!("kernels on {}: {right} of {} families match the CPU", gpu.product, checks.len()));
+            for check in checks {
+                let name = format!("{:?}", check.kernels);
+                if !check.is_correct {
+                    let reason =
+                        check.failure.clone().unwrap_or(format!("{:.1} times the error allowed", check.excess));
+                    self.say(format!(
+                        "  WRONG: {name} ({reason}); call `nn::Kernels::{name}.turn_off()` at the start of your program"
+                    ));
+                }
+                is_correct &= check.is_correct;
+                entries.push(json!({"product": gpu.product, "kernels": name, "correct": check.is_correct, "excess": check.excess, "failure": check.failure}));
+            }
+        }
+        self.json["kernels"] = entries.into();
+        Ok(is_correct)
+    }
+
+    fn launches(&mut self, devices: &[Device]) -> Result<()> {
+        let rates = diagnose::measure_launches(devices)?;
+        self.say(format!(
+            "launches a second: {:.0} on one thread, and {:.0} on each of {} at once",
+            rates.one_thread,
+            rates.each_of_all,
+            devices.len()
+        ));
+        self.json["launches_per_second"] = json!({"one_thread": rates.one_thread, "each_of_all": rates.each_of_all});
+        Ok(())
     }
 
     fn training(&mut self, devices: &[Device]) -> Result<bool> {
@@ -124,8 +166,9 @@ impl Report {
     fn examine(&mut self, list: &str) -> Result<bool> {
         let devices = devices::parse(list).context("--devices")?;
         self.devices(&devices)?;
-        let is_correct = self.links(&devices)? & self.training(&devices)?;
+        let is_correct = self.links(&devices)? & self.kernels(&devices)? & self.training(&devices)?;
         if is_correct {
+            self.launches(&devices)?;
             self.scaling(&devices)?;
         }
         Ok(is_correct)

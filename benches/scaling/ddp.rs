@@ -7,12 +7,12 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Module, Result, Tensor, Var};
+use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::{Optimizer, VarBuilder};
 
 use crate::collectives::{AllReduce, Hook, Meeting};
 use crate::method::{MAX_NORM, Method, adamw};
-use crate::workload::{Workload, loss};
+use crate::workload::Workload;
 
 const BUCKET_ELEMENTS: usize = (25 << 20) / 4;
 /// Buckets are padded to rows of this length, so that a norm is not one long, one-block sum.
@@ -110,7 +110,7 @@ impl Rank {
         let backward = || {
             let x = self.batch.0.to_device(&self.device)?;
             let y = self.batch.1.to_device(&self.device)?;
-            (loss(&model.forward(&x)?, &y)? / self.ranks as f64)?.backward().map(drop)
+            (model.loss(&x, &y)? / self.ranks as f64)?.backward().map(drop)
         };
         backward()?;
         REDUCER.set(Some(make_reducer(

@@ -1,9 +1,11 @@
 //! Weak scaling of every method on one workload. `docs/performance.md` has the method and the figures.
 
+mod bert;
 mod collectives;
 mod ddp;
 mod method;
 mod methods;
+mod on_candle;
 mod plot;
 mod torch_dp;
 mod workload;
@@ -13,7 +15,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use candle_data_parallel::{Transport, devices};
+use candle_data_parallel::{Transport, devices, nn};
 use clap::{Parser, ValueEnum};
 use common::cli::{self, positive};
 use common::simulator;
@@ -21,7 +23,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::method::Method;
 use crate::methods::{Kind, Setup};
-use crate::workload::{Name, Workload};
+use crate::workload::{Name, Variation, Workload};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Route {
@@ -35,6 +37,11 @@ enum Route {
 struct Args {
     #[arg(long, value_enum, default_value = "mlp")]
     workload: Name,
+    #[command(flatten)]
+    variation: Variation,
+    /// Kernels to turn off, such as `norm,softmax`, or `all`
+    #[arg(long, value_delimiter = ',', value_name = "LIST")]
+    without: Vec<String>,
     #[arg(long, default_value = "auto")]
     devices: String,
     #[arg(
@@ -91,10 +98,13 @@ struct Row {
     min_ms: f64,
     max_ms: f64,
     rows_per_second: f64,
+    tokens_per_second: Option<f64>,
     speed_up: Option<f64>,
-    /// From the simulator: the most that any GPU held, and the host's waits in a step that starts idle.
+    /// From the simulator: the most that any GPU held, the host's waits in a step that starts idle, and a step's
+    /// driver calls for each GPU.
     peak_mib: Option<f64>,
     host_waits: Option<f64>,
+    driver_calls: Option<f64>,
 }
 
 struct Entry {
@@ -102,6 +112,7 @@ struct Entry {
     method: Box<dyn Method>,
     peak: Option<f64>,
     waits: Option<f64>,
+    calls: Option<f64>,
     times: Vec<f64>,
 }
 
@@ -116,19 +127,22 @@ fn prepare(kind: Kind, setup: &Setup) -> Result<Entry> {
     let read = |name| gpus.iter().filter_map(|&gpu| simulator::counter(name, gpu)).collect::<Vec<_>>();
     let others = read("memory");
     let mut method = kind.build(setup)?;
-    method.run(1)?;
+    method.run(2)?;
     method.synchronize()?;
     read("peak_memory");
+    let calls_before = simulator::counter("calls", 0);
     let waits_before = read("host_waits");
     method.run(1)?;
     let waits = read("host_waits").iter().zip(&waits_before).map(|(after, before)| after - before).reduce(|a, b| a + b);
     method.synchronize()?;
+    let calls = simulator::counter("calls", 0).zip(calls_before).filter(|_| !gpus.is_empty());
+    let calls = calls.map(|(after, before)| (after - before) / kind.devices(setup).len() as f64);
     let peak = read("peak_memory")
         .iter()
         .zip(&others)
         .map(|(peak, others)| (peak - others) / f64::from(1 << 20))
         .reduce(f64::max);
-    Ok(Entry { kind, method, peak, waits, times: Vec::new() })
+    Ok(Entry { kind, method, peak, waits, calls, times: Vec::new() })
 }
 
 fn measure(args: &Args) -> Result<Report> {
@@ -138,13 +152,19 @@ fn measure(args: &Args) -> Result<Report> {
         devices[0].is_cpu() || dilation.is_some() || !simulator::is_present(),
         "on the simulator, set GPUSIM_TIMING=20 (80 for lstm)"
     );
+    for name in &args.without {
+        let is_named = |kernels: &&nn::Kernels| name == "all" || format!("{kernels:?}").eq_ignore_ascii_case(name);
+        let named: Vec<_> = nn::Kernels::ALL.iter().filter(is_named).collect();
+        ensure!(!named.is_empty(), "--without has `{name}`, which is none of {:?}", nn::Kernels::ALL);
+        named.into_iter().for_each(|kernels| kernels.turn_off());
+    }
     let transport = match args.transport {
         Route::Peer => Transport::Peer,
         Route::Host => Transport::Host,
         Route::Nccl => Transport::Nccl,
     };
     let setup = Setup {
-        workload: Workload::new(args.workload, devices[0].is_cuda()),
+        workload: Workload::new(args.workload, devices[0].is_cuda(), &args.variation),
         devices,
         transport,
         shares: args.shares.clone(),
@@ -160,7 +180,7 @@ fn measure(args: &Args) -> Result<Report> {
         }
     }
     let mut methods = Vec::new();
-    for Entry { kind, mut method, peak, waits, mut times } in entries {
+    for Entry { kind, mut method, peak, waits, calls, mut times } in entries {
         if let Some(profile) = args.profile.then(|| method.profile()).transpose()?.flatten() {
             eprintln!("{}, one step:\n{profile}", name_of(kind));
         }
@@ -175,9 +195,11 @@ fn measure(args: &Args) -> Result<Report> {
             min_ms,
             max_ms,
             rows_per_second,
+            tokens_per_second: setup.workload.tokens_in_a_row().map(|tokens| tokens as f64 * rows_per_second),
             speed_up: None,
             peak_mib: peak,
             host_waits: waits,
+            driver_calls: calls,
         });
     }
     let find = |kind| methods.iter().find(|row| row.method == name_of(kind));
@@ -205,16 +227,18 @@ fn print(report: &Report) {
     let optional = |value: Option<f64>, digits: usize| value.map_or("-".into(), |value| format!("{value:.digits$}"));
     println!("{} on {} devices, {} {}", report.workload, report.devices, report.timing, report.settings.join(" "));
     println!(
-        "{:<14}{:>10}{:>20}{:>10}{:>10}{:>10}{:>7}",
-        "method", "ms a step", "range", "rows/s", "speed-up", "peak MiB", "waits"
+        "{:<15}{:>10}{:>20}{:>10}{:>11}{:>10}{:>10}{:>7}{:>7}",
+        "method", "ms a step", "range", "rows/s", "tokens/s", "speed-up", "peak MiB", "waits", "calls"
     );
     for row in &report.methods {
         let range = format!("{:.1} to {:.1}", row.min_ms, row.max_ms);
         let speed_up = optional(row.speed_up, 2);
         let peak = optional(row.peak_mib, 0);
         let waits = optional(row.host_waits, 0);
+        let calls = optional(row.driver_calls, 0);
+        let tokens = optional(row.tokens_per_second, 0);
         println!(
-            "{:<14}{:>10.2}{range:>20}{:>10.0}{speed_up:>10}{peak:>10}{waits:>7}",
+            "{:<15}{:>10.2}{range:>20}{:>10.0}{tokens:>11}{speed_up:>10}{peak:>10}{waits:>7}{calls:>7}",
             row.method, row.median_ms, row.rows_per_second
         );
     }

@@ -1,15 +1,19 @@
 //! The list of methods, and those that use plain candle or this crate's public API.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use candle_core::{DType, Device, Module, Tensor};
-use candle_data_parallel::{Built, DataParallel, DiLoCo, Mean, Profile, Trainer, Transport};
+use candle_data_parallel::data::Loader;
+use candle_data_parallel::{Built, DataParallel, DiLoCo, Mean, Profile, Sampler, Trainer, Transport, optim};
 use candle_nn::{AdamW, Optimizer, ParamsAdamW, VarMap};
+use common::gpt::Gpt;
 use common::seeded;
 
 use crate::ddp::Ddp;
 use crate::method::{MAX_NORM, Method, adamw};
 use crate::torch_dp::TorchDp;
-use crate::workload::{Net, Workload, loss};
+use crate::workload::{Layers, Net, Workload};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Kind {
@@ -26,6 +30,12 @@ pub enum Kind {
     TrainerOne,
     TrainerClip,
     TrainerBf16,
+    /// Muon on a GPT's hidden matrices, and AdamW on the rest
+    TrainerMuon,
+    /// With a moving average of every weight
+    TrainerEma,
+    /// With batches from four workers of a loader, each of which takes twice a step to make one
+    TrainerLoader,
     Diloco,
 }
 
@@ -52,7 +62,9 @@ impl Kind {
         let batch = workload.batch(devices.len())?;
         Ok(match self {
             Self::Single | Self::SingleAll => {
-                let (model, vars) = workload.fresh(&devices[0])?;
+                let mut plain = workload;
+                plain.layers = Layers::Candle;
+                let (model, vars) = plain.fresh(&devices[0])?;
                 Box::new(Single { model, optimizer: adamw(&vars)?, batch, device: devices[0].clone() })
             }
             Self::TorchDp => Box::new(TorchDp::new(workload, devices, batch)?),
@@ -74,7 +86,7 @@ impl Method for Single {
         for _ in 0..steps {
             let x = self.batch.0.to_device(&self.device)?;
             let y = self.batch.1.to_device(&self.device)?;
-            self.optimizer.backward_step(&loss(&self.model.forward(&x)?, &y)?)?;
+            self.optimizer.backward_step(&self.model.loss(&x, &y)?)?;
         }
         Ok(())
     }
@@ -94,6 +106,8 @@ struct Wrapped {
     dp: DataParallel<Built<Net>>,
     driver: Driver,
     batch: (Tensor, Tensor),
+    layers: Layers,
+    loader: Option<Loader<(Tensor, Tensor)>>,
 }
 
 impl Wrapped {
@@ -107,7 +121,8 @@ impl Wrapped {
         if !setup.shares.is_empty() && kind != Kind::TrainerOne {
             dp.set_shares(&setup.shares)?;
         }
-        let builder = dp.trainer().adamw(ParamsAdamW::default());
+        let dtype = if workload.is_bf16 { DType::BF16 } else { DType::F32 };
+        let builder = dp.trainer().adamw(ParamsAdamW::default()).compute_dtype(dtype);
         let trainer =
             |builder: candle_data_parallel::TrainerBuilder<_>| builder.build().map(Box::new).map(Driver::Trainer);
         let driver = match kind {
@@ -115,19 +130,41 @@ impl Wrapped {
             Kind::Call => Driver::Call(adamw(&vars)?),
             Kind::TrainerClip => trainer(builder.clip_norm(MAX_NORM))?,
             Kind::TrainerBf16 => trainer(builder.compute_dtype(DType::BF16))?,
+            Kind::TrainerMuon => trainer(builder.optimizer_for(Gpt::is_hidden_matrix, optim::Muon::default(), 1e-3))?,
+            Kind::TrainerEma => trainer(builder.ema(&workload.fresh(&devices[0])?.1, 0.999))?,
             Kind::Diloco => trainer(builder.diloco(DiLoCo::default()))?,
             _ => trainer(builder)?,
         };
-        Ok(Self { dp, driver, batch })
+        let mut wrapped = Self { dp, driver, batch, layers: workload.layers, loader: None };
+        if kind == Kind::TrainerLoader {
+            wrapped.loader = Some(wrapped.slow_loader()?);
+        }
+        Ok(wrapped)
+    }
+
+    /// Its workers sleep, as when they wait for a disk, so they take no core from the GPUs' threads.
+    fn slow_loader(&mut self) -> Result<Loader<(Tensor, Tensor)>> {
+        let mut time_two_steps = || {
+            let start = Instant::now();
+            self.run(2).and_then(|()| self.synchronize()).map(|()| start.elapsed())
+        };
+        time_two_steps()?;
+        let delay = time_two_steps()?;
+        let batch = self.batch.clone();
+        let load = move |_: &[usize]| {
+            std::thread::sleep(delay);
+            Ok(batch.clone())
+        };
+        Ok(Loader::new(Sampler::new(1), 1, load).workers(4).epochs(usize::MAX))
     }
 }
 
 impl Driver {
-    fn step(&mut self, dp: &DataParallel<Built<Net>>, (x, y): &(Tensor, Tensor)) -> Result<()> {
-        let mean_loss = |model: &Built<Net>, (x, y): (Tensor, Tensor)| Ok(Mean(loss(&model.forward(&x)?, &y)?));
+    fn step(&mut self, dp: &DataParallel<Built<Net>>, layers: Layers, (x, y): &(Tensor, Tensor)) -> Result<()> {
+        let mean_loss = |model: &Built<Net>, (x, y): (Tensor, Tensor)| Ok(Mean(model.loss(&x, &y)?));
         match self {
             Self::DropIn(optimizer) => {
-                optimizer.backward_step(&loss(&dp.forward(x)?, &y.to_device(&dp.devices()[0])?)?)?
+                optimizer.backward_step(&layers.loss(&dp.forward(x)?, &y.to_device(&dp.devices()[0])?)?)?
             }
             Self::Call(optimizer) => optimizer.backward_step(&dp.call((x, y), mean_loss)?)?,
             Self::Trainer(trainer) => drop(trainer.step((x, y), mean_loss)?),
@@ -138,7 +175,11 @@ impl Driver {
 
 impl Method for Wrapped {
     fn run(&mut self, steps: usize) -> Result<()> {
-        (0..steps).try_for_each(|_| self.driver.step(&self.dp, &self.batch))
+        for _ in 0..steps {
+            let loaded = self.loader.as_mut().and_then(Iterator::next).transpose()?;
+            self.driver.step(&self.dp, self.layers, loaded.as_ref().unwrap_or(&self.batch))?;
+        }
+        Ok(())
     }
 
     fn synchronize(&mut self) -> Result<()> {
@@ -146,7 +187,7 @@ impl Method for Wrapped {
     }
 
     fn profile(&mut self) -> Result<Option<Profile>> {
-        let (outcome, profile) = self.dp.profile(|| self.driver.step(&self.dp, &self.batch))?;
+        let (outcome, profile) = self.dp.profile(|| self.driver.step(&self.dp, self.layers, &self.batch))?;
         outcome.map(|()| Some(profile))
     }
 }

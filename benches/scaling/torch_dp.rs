@@ -10,7 +10,7 @@ use candle_nn::{AdamW, Optimizer, VarBuilder};
 
 use crate::collectives::{Hook, Rooted, move_to};
 use crate::method::{Method, adamw};
-use crate::workload::{Net, Workload, loss};
+use crate::workload::{Net, Workload};
 
 pub struct TorchDp {
     workload: Workload,
@@ -86,7 +86,14 @@ impl TorchDp {
 
         let outputs = replicas.iter().map(|(output, _)| move_to(output, &devices[0])).collect::<Result<Vec<_>>>()?;
         let output = Var::from_tensor(&Tensor::cat(&outputs, workload.dim)?)?;
-        let gradient = loss(&output, &y)?.backward()?.remove(&output).expect("the loss depends on the output").detach();
+        let gradient = self
+            .workload
+            .layers
+            .loss(&output, &y)?
+            .backward()?
+            .remove(&output)
+            .expect("the loss depends on the output")
+            .detach();
         let shard =
             |(rank, device)| move_to(&gradient.narrow(workload.dim, rank * workload.rows, workload.rows)?, device);
         let seeds = devices.iter().enumerate().map(shard).collect::<Result<Vec<_>>>()?;

@@ -1,16 +1,65 @@
 //! The models, their batches and their losses.
 
 use candle_core::{DType, Device, Module, Result, Tensor};
+use candle_data_parallel::nn;
 use candle_nn::{VarBuilder, VarMap};
-use common::{gpt, lstm, mlp::Mlp, seeded};
+use common::cli::positive;
+use common::gpt::{self, Gpt};
+use common::lstm::{self, LstmLm};
+use common::{mlp::Mlp, seeded};
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+use crate::bert::{self, Bert};
+use crate::on_candle;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Name {
     Mlp,
     Lstm,
     Gpt,
+    /// GPT-2 small on 1024 tokens, with the trainer in bf16
+    GptLong,
+    /// candle-transformers' BERT-base, with the trainer in bf16
+    Bert,
     /// So small that only the cost of a call is left
     Tiny,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Layers {
+    Ours,
+    Candle,
+}
+
+/// Changes to a workload.
+#[derive(clap::Args)]
+pub struct Variation {
+    /// The layers of `lstm` and both GPTs. `single` always has candle's
+    #[arg(long, value_enum, default_value = "ours")]
+    layers: Layers,
+    /// The trainer computes in bf16
+    #[arg(long)]
+    bf16: bool,
+    /// Rows for each device
+    #[arg(long, value_parser = positive)]
+    rows: Option<usize>,
+    /// A GPT's vocabulary
+    #[arg(long, value_parser = positive)]
+    words: Option<usize>,
+    /// A GPT's tokens in a row
+    #[arg(long, value_parser = positive)]
+    tokens: Option<usize>,
+    /// A GPT's width
+    #[arg(long, value_parser = positive)]
+    width: Option<usize>,
+    /// A GPT's heads
+    #[arg(long, value_parser = positive)]
+    heads: Option<usize>,
+    /// A GPT's number of blocks
+    #[arg(long, value_parser = positive)]
+    depth: Option<usize>,
+    /// `Recompute` on each block of a GPT
+    #[arg(long)]
+    recompute: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -18,51 +67,117 @@ enum Shape {
     Mlp(&'static [usize]),
     Lstm(lstm::Config),
     Gpt(gpt::Config),
+    Bert,
 }
 
 const LSTM_STEPS: usize = 35;
+const BERT_TOKENS: usize = 128;
 
-pub struct Net(Box<dyn Module + Send + Sync>);
+pub enum Net {
+    Gpt(Gpt),
+    Lstm(LstmLm),
+    /// Its loss needs its whole output.
+    Other(Box<dyn Module + Send + Sync>, Layers),
+}
 
 impl Module for Net {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.0.forward(x)
+        match self {
+            Self::Gpt(model) => model.forward(x),
+            Self::Lstm(model) => model.forward(x),
+            Self::Other(model, _) => model.forward(x),
+        }
+    }
+}
+
+impl Net {
+    pub fn loss(&self, x: &Tensor, target: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Gpt(model) => model.loss(x, target, true),
+            Self::Lstm(model) => model.loss(&model.run(x, None, true)?.0, target),
+            Self::Other(model, layers) => layers.loss(&model.forward(x)?, target),
+        }
+    }
+}
+
+impl Layers {
+    /// The loss of a model's output.
+    pub fn loss(self, output: &Tensor, target: &Tensor) -> Result<Tensor> {
+        match self {
+            // In two stages, because `mean_all` alone is one block on a GPU.
+            _ if target.dtype().is_float() => (output.to_dtype(DType::F32)? - target)?.sqr()?.mean(1)?.mean_all(),
+            Self::Ours => nn::loss::cross_entropy(&output.flatten_to(1)?, &target.flatten_all()?),
+            Self::Candle => on_candle::cross_entropy(output, target),
+        }
     }
 }
 
 #[derive(Clone, Copy)]
 pub struct Workload {
     shape: Shape,
+    pub layers: Layers,
     /// Rows for each device.
     pub rows: usize,
     pub dim: usize,
+    pub is_bf16: bool,
 }
 
 impl Workload {
-    pub fn new(name: Name, on_gpu: bool) -> Self {
+    pub fn new(name: Name, on_gpu: bool, variation: &Variation) -> Self {
         let lstm = |hidden| Shape::Lstm(lstm::Config { words: 10_000, hidden, layers: 2, dropout: 0.0 });
+        let gpt = |usual: gpt::Config| {
+            Shape::Gpt(gpt::Config {
+                words: variation.words.unwrap_or(usual.words),
+                tokens: variation.tokens.unwrap_or(usual.tokens),
+                width: variation.width.unwrap_or(usual.width),
+                heads: variation.heads.unwrap_or(usual.heads),
+                layers: variation.depth.unwrap_or(usual.layers),
+                recomputes: variation.recompute,
+                ..usual
+            })
+        };
+        let small = gpt::Config::GPT2_SMALL;
         let (shape, rows) = match (name, on_gpu) {
             (Name::Mlp, true) => (Shape::Mlp(&[64, 4096, 4096, 4096, 4096, 4096, 64]), 1024),
             (Name::Mlp, false) => (Shape::Mlp(&[1024, 2048, 2048, 1024]), 256),
             (Name::Lstm, true) => (lstm(650), 64),
             (Name::Lstm, false) => (lstm(200), 20),
-            (Name::Gpt, true) => {
-                (Shape::Gpt(gpt::Config { words: 50_257, tokens: 256, width: 768, heads: 12, layers: 12 }), 8)
-            }
+            (Name::Gpt, true) => (gpt(gpt::Config { words: 50_257, tokens: 256, ..small }), 8),
             (Name::Gpt, false) => {
-                (Shape::Gpt(gpt::Config { words: 10_000, tokens: 128, width: 256, heads: 4, layers: 4 }), 4)
+                (gpt(gpt::Config { words: 10_000, tokens: 128, width: 256, heads: 4, layers: 4, ..small }), 4)
             }
+            (Name::GptLong, _) => (gpt(small), 8),
+            (Name::Bert, _) => (Shape::Bert, 32),
             (Name::Tiny, _) => (Shape::Mlp(&[8, 16, 8]), 4),
         };
-        Self { shape, rows, dim: usize::from(matches!(name, Name::Lstm)) }
+        Self {
+            shape,
+            layers: variation.layers,
+            rows: variation.rows.unwrap_or(rows),
+            dim: usize::from(name == Name::Lstm),
+            is_bf16: variation.bf16 || matches!(name, Name::GptLong | Name::Bert),
+        }
+    }
+
+    pub fn tokens_in_a_row(&self) -> Option<usize> {
+        match self.shape {
+            Shape::Mlp(_) => None,
+            Shape::Lstm(_) => Some(LSTM_STEPS),
+            Shape::Gpt(config) => Some(config.tokens),
+            Shape::Bert => Some(BERT_TOKENS),
+        }
     }
 
     pub fn build(&self, vb: VarBuilder) -> Result<Net> {
-        Ok(Net(match self.shape {
-            Shape::Mlp(widths) => Box::new(Mlp::new(widths, vb)?),
-            Shape::Lstm(config) => Box::new(lstm::LstmLm::new(config, vb)?),
-            Shape::Gpt(config) => Box::new(gpt::Gpt::new(config, vb)?),
-        }))
+        let other: Box<dyn Module + Send + Sync> = match (self.shape, self.layers) {
+            (Shape::Lstm(config), Layers::Ours) => return LstmLm::new(config, vb).map(Net::Lstm),
+            (Shape::Gpt(config), Layers::Ours) => return Gpt::new(config, vb).map(Net::Gpt),
+            (Shape::Lstm(config), Layers::Candle) => Box::new(on_candle::lstm::LstmLm::new(config, vb)?),
+            (Shape::Gpt(config), Layers::Candle) => Box::new(on_candle::gpt::Gpt::new(config, vb)?),
+            (Shape::Mlp(widths), _) => Box::new(Mlp::new(widths, vb)?),
+            (Shape::Bert, _) => Box::new(Bert::new(vb)?),
+        };
+        Ok(Net::Other(other, self.layers))
     }
 
     /// A model with the weights that every method starts from.
@@ -82,6 +197,9 @@ impl Workload {
             }
             Shape::Lstm(config) => words((LSTM_STEPS, rows), config.words),
             Shape::Gpt(config) => words((rows, config.tokens), config.words),
+            Shape::Bert => {
+                Ok((seeded::indices(1, (rows, BERT_TOKENS), 30_000)?, seeded::indices(2, (rows, 1), bert::CLASSES)?))
+            }
         }
     }
 
@@ -89,14 +207,4 @@ impl Workload {
     pub fn shard(&self, batch: &Tensor, rank: usize) -> Result<Tensor> {
         batch.narrow(self.dim, rank * self.rows, self.rows)?.force_contiguous()
     }
-}
-
-/// In `f32`, whatever the type of the output.
-pub fn loss(output: &Tensor, target: &Tensor) -> Result<Tensor> {
-    let output = output.to_dtype(DType::F32)?;
-    if target.dtype().is_float() {
-        // In two stages, because `mean_all` alone is one block on a GPU.
-        return (output - target)?.sqr()?.mean(1)?.mean_all();
-    }
-    candle_nn::loss::cross_entropy(&output.flatten_to(1)?, &target.flatten_all()?)
 }

@@ -2,7 +2,9 @@
 
 pub mod cli;
 pub mod corpus;
+pub mod encoder;
 pub mod gpt;
+pub mod hub;
 pub mod lstm;
 pub mod mlp;
 pub mod seeded;

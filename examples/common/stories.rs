@@ -38,3 +38,12 @@ pub fn stories(seed: u64, count: usize) -> String {
     };
     (0..count).map(story).collect()
 }
+
+/// Questions with their answers. Each trade buys the next one's goods, which no pretrained model can know.
+pub fn pairs() -> Vec<(String, String)> {
+    let pair = |trade: usize, time: &str| {
+        let goods = TRADES[(trade + 1) % TRADES.len()][3];
+        (format!("who buys the {goods} {time} ?"), format!("the {} comes by {time} .", TRADES[trade][0]))
+    };
+    (0..TRADES.len()).flat_map(|trade| TIMES.map(|time| pair(trade, time))).collect()
+}

@@ -8,9 +8,9 @@ use candle_transformers::models::bert::{BertModel, Config};
 use common::cli::Progress;
 use common::seeded;
 
-use crate::embed::{self, Sentences};
-use crate::hub::Files;
 use crate::topics;
+use common::encoder::{self, Sentences};
+use common::hub::Files;
 
 const ENCODER_RATE: f64 = 5e-5;
 /// The head starts from nothing, so it needs far larger steps.
@@ -24,14 +24,14 @@ struct Classifier {
 
 impl Classifier {
     fn scores(&self, sentences: &Sentences) -> candle_core::Result<Tensor> {
-        self.head.forward(&embed::embed(&self.encoder, sentences)?)
+        self.head.forward(&encoder::embed(&self.encoder, sentences)?)
     }
 }
 
 pub fn run(files: &Files, devices: &[Device], steps: usize, seed: u64) -> Result<()> {
     let tokenizer = files.tokenizer()?;
     let weights = files.weights(&devices[0])?;
-    let encoder = embed::load(files, &weights)?;
+    let encoder = encoder::load(files, &weights)?;
     let vb = seeded::var_builder(&VarMap::new(), seed, DType::F32, &devices[0]);
     let head = nn::linear(files.config::<Config>()?.hidden_size, topics::NAMES.len(), vb)?;
     let dp = DataParallel::new(Classifier { encoder, head }, devices.to_vec(), 0)?;

@@ -6,7 +6,7 @@ use candle_data_parallel::DataParallel;
 use candle_transformers::models::llama::{Cache, Llama, LlamaConfig};
 use common::cli::Progress;
 
-use crate::hub::{Files, encode};
+use common::hub::{Files, encode};
 
 const PROMPTS: [&str; 5] = [
     "The capital of France is",

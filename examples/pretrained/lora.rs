@@ -9,8 +9,8 @@ use common::cli::Progress;
 use common::seeded;
 use tokenizers::Tokenizer;
 
-use crate::hub::{Files, encode};
 use crate::topics::{self, Examples};
+use common::hub::{Files, encode};
 
 /// The scores of the token after each row.
 fn next_scores((model, cache): &(Llama, Cache), prompts: &Tensor) -> candle_core::Result<Tensor> {

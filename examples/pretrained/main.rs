@@ -3,7 +3,6 @@
 mod embed;
 mod finetune;
 mod generate;
-mod hub;
 mod lora;
 mod topics;
 
@@ -12,6 +11,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use common::cli::{self, positive};
+use common::hub;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Task {

@@ -168,9 +168,10 @@ fn run(args: &Args) -> Result<ExitCode> {
     let mut state = Carried::default();
     let mut step = 0;
     let mut learner = if args.drop_in {
+        dp.set_seed(args.common.seed)?;
         Learner::DropIn(AdamW::new(vars.all_vars(), params)?)
     } else {
-        let builder = dp.trainer().adamw(params);
+        let builder = dp.trainer().adamw(params).seed(args.common.seed);
         let mut trainer = if args.bf16 { builder.compute_dtype(DType::BF16) } else { builder }.build()?;
         if let Some(path) = args.checkpoint.as_deref().filter(|path| path.exists()) {
             state.resumed = resume::load(&mut trainer, path, &train)?;
@@ -187,7 +188,6 @@ fn run(args: &Args) -> Result<ExitCode> {
     // Finds a folder that cannot be written now, and not after an epoch.
     save(&learner, &state)?;
     let interrupted = args.checkpoint.is_some().then(cli::catch_ctrl_c).transpose()?;
-    dp.set_seed(args.common.seed.wrapping_add(step as u64))?;
 
     let last_step = args.epochs.saturating_mul(train.batches()).min(args.max_steps.unwrap_or(usize::MAX));
     let mut result = None;

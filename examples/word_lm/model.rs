@@ -1,8 +1,8 @@
 //! The language model with its two losses.
 
 use candle_core::{DType, Module, Result, Tensor};
-use candle_nn::ops::{log_softmax, softmax};
-use candle_nn::{Linear, VarBuilder};
+use candle_data_parallel::nn::ops::{log_softmax, softmax};
+use candle_data_parallel::nn::{self, Linear, VarBuilder};
 use common::lstm::{Config, LstmLm};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -22,7 +22,7 @@ pub struct Model {
 impl Model {
     pub fn new(config: Config, loss: LossKind, vb: VarBuilder) -> Result<Self> {
         let is_adaptive = loss == LossKind::Adaptive && config.words > 1;
-        let gate = is_adaptive.then(|| candle_nn::linear(config.hidden, 1, vb.pp("rare"))).transpose()?;
+        let gate = is_adaptive.then(|| nn::linear(config.hidden, 1, vb.pp("rare"))).transpose()?;
         Ok(Self { lm: LstmLm::new(config, vb)?, rare: gate.map(|gate| (gate, config.words.div_ceil(5))) })
     }
 
@@ -45,7 +45,7 @@ impl Model {
     /// The mean loss of `[steps, batch]` targets on the host, for `[steps * batch, hidden]` rows.
     pub fn loss(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
         let device = hidden.device();
-        let Some(rare @ (_, first_rare)) = &self.rare else { return self.lm.loss(hidden, &targets.to_device(device)?) };
+        let Some(rare @ (_, first_rare)) = &self.rare else { return self.lm.loss(hidden, targets) };
         let targets = targets.flatten_all()?.to_vec1::<u32>()?;
         let cut = *first_rare as u32;
         let picked = |scores: Tensor, picks: Vec<u32>| {

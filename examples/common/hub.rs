@@ -31,7 +31,7 @@ fn download(model: &str) -> Result<PathBuf> {
     get(TOKENIZER)?;
     if let Err(error) = get("model.safetensors") {
         let index = get("model.safetensors.index.json").map_err(|_| error)?;
-        let index: ShardIndex = serde_json::from_str(&common::text::read(&index)?)?;
+        let index: ShardIndex = serde_json::from_str(&crate::text::read(&index)?)?;
         for shard in index.weight_map.into_values().collect::<BTreeSet<_>>() {
             get(&shard)?;
         }
@@ -54,7 +54,7 @@ impl Files {
 
     pub fn config<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
         let path = self.folder.join(CONFIG);
-        let text = common::text::read(&path)?;
+        let text = crate::text::read(&path)?;
         serde_json::from_str(&text)
             .with_context(|| format!("{} is not the configuration of this kind of model", path.display()))
     }
