@@ -36,6 +36,8 @@ struct Run : Launch {
     std::deque<Touch> touches;
     std::jmp_buf escape;
     const char* name;
+    // For a sample: how each buffer that it has touched began.
+    std::map<char*, std::string>* before = nullptr;
 };
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
@@ -127,6 +129,7 @@ static Touch* find_touch(Launch* launch, u64 address, u64 size) {
     Allocation* block = find(address);
     if (!block || address + size > block->base + block->size) fail(launch, "an access outside every live allocation");
     lend(*block, 0, block->size);
+    if (run.before) run.before->try_emplace(block->host, block->host, std::min<u64>(block->size, 64 << 10));
     return &run.touches.emplace_back(Touch{block->base, block->size, block->host, {~0ul, ~0ul}});
 }
 
@@ -161,6 +164,8 @@ static double busy_seconds(const Work& work) {
     return cycles / (108 * 1.41e9) + work.tensor_flops / (312e12 * 0.85);
 }
 
+static bool always_runs(double blocks, const Cost& cost) { return blocks == 1 && cost.local <= 4096; }
+
 // Up to eight blocks, spread along each axis of the grid, stand for all, up to one pass over each buffer.
 // What they use beyond that is taken to be in the buffers that the launch was `given` and no sampled block touched.
 static Cost sample(int gpu, Kernel& kernel, Run& run, u64 blocks, const std::set<u64>& given) {
@@ -169,6 +174,9 @@ static Cost sample(int gpu, Kernel& kernel, Run& run, u64 blocks, const std::set
         bool read, written;
     };
     std::map<u64, Use> uses;
+    std::map<char*, std::string> before;
+    std::set<char*> written;
+    run.before = &before;
     u64 samples = std::min(blocks, 8ul);
     for (u64 i = 0; i < samples; i++) {
         auto along = [&](int axis, u64 step) { return (i * step % 8 * 2 + 1) * run.grid[axis] / 16; };
@@ -178,6 +186,7 @@ static Cost sample(int gpu, Kernel& kernel, Run& run, u64 blocks, const std::set
         for (Touch& touch : run.touches) {
             double span = 0;
             for (int write : {0, 1}) span += touch.hi[write] ? touch.hi[write] - touch.lo[write] : 0;
+            if (touch.hi[1]) written.insert(find(touch.base)->host);
             Use& use = uses[touch.base];
             use.bytes += std::min<double>(touch.bytes, span) * blocks / samples, use.read |= !!touch.hi[0],
                 use.written |= !!touch.hi[1];
@@ -195,6 +204,10 @@ static Cost sample(int gpu, Kernel& kernel, Run& run, u64 blocks, const std::set
         beyond += use.bytes - bytes;
     }
     cost.local += std::min(beyond, unseen);
+    // A launch that is not computed must not raise a flag, as a checksum of a few blocks would.
+    if (!always_runs(blocks, cost))
+        for (char* start : written) before[start].copy(start, std::string::npos);
+    run.before = nullptr;
     return cost;
 }
 
@@ -219,7 +232,7 @@ static void model_time(Op& op, Kernel& kernel, Run& run) {
     run.max_blocks = 1;
     if (fresh)
         cost = sample(gpu.index, kernel, run, blocks, given);
-    else if (blocks == 1 && cost.local <= 4096)
+    else if (always_runs(blocks, cost))
         execute(kernel, run);
     std::vector<Engine*> engines{&gpu.compute};
     double in = 0, out = 0;

@@ -61,8 +61,36 @@ impl<T> Drop for DeepDrop<T> {
     }
 }
 
+/// The replicas' tensors behind one output.
+pub(super) struct Pieces {
+    list: DeepDrop<Piece>,
+    /// Keeps the caller's tensors that the graphs start at, so that no other thread frees those.
+    _graph: Arc<HiddenGraph>,
+}
+
+impl Drop for Pieces {
+    /// Each tensor of a graph takes a driver call to free, and the GPUs may be waiting for the caller's next work.
+    /// So the other GPUs' large graphs drop on a thread each.
+    fn drop(&mut self) {
+        if !self.list.is_deep || self.list.primary.is_cpu() {
+            return;
+        }
+        let primary = self.list.primary.clone();
+        let is_far = |piece: &mut Piece| piece.root.device().location() != primary.location();
+        let far: Vec<Piece> = self.list.values.extract_if(.., is_far).collect();
+        thread::scope(|scope| {
+            for piece in far {
+                let own = DeepDrop { primary: piece.root.device().clone(), values: vec![piece], is_deep: true };
+                // If there is no thread to be had, it drops here.
+                let _ = thread::Builder::new().spawn_scoped(scope, move || drop(own));
+            }
+            drop(DeepDrop { values: std::mem::take(&mut self.list.values), primary, is_deep: true });
+        });
+    }
+}
+
 /// Outputs whose gradient has yet to go to the replicas, each with that gradient.
-type Arrivals = Mutex<Vec<(Arc<DeepDrop<Piece>>, Tensor)>>;
+type Arrivals = Mutex<Vec<(Arc<Pieces>, Tensor)>>;
 
 /// The state of one backward of the caller's. Several threads may each run one on the same graph.
 #[derive(Default)]
@@ -148,8 +176,9 @@ impl HiddenGraph {
         }
     }
 
-    pub fn hide(&self, values: Vec<Piece>) -> Arc<DeepDrop<Piece>> {
-        Arc::new(DeepDrop { values, primary: self.meetings.primary.clone(), is_deep: self.meetings.is_deep })
+    pub fn hide(self: &Arc<Self>, values: Vec<Piece>) -> Arc<Pieces> {
+        let list = DeepDrop { values, primary: self.meetings.primary.clone(), is_deep: self.meetings.is_deep };
+        Arc::new(Pieces { list, _graph: self.clone() })
     }
 
     /// The caller's tensor that a leaf of this rank's graph stands for.
@@ -165,7 +194,7 @@ impl HiddenGraph {
     }
 
     /// Keeps an output's gradient. The first output of a backward gets a token to give `join` as its gradient.
-    pub fn arrive(&self, join: &Tensor, pieces: &Arc<DeepDrop<Piece>>, gradient: &Tensor) -> Result<Option<Tensor>> {
+    pub fn arrive(&self, join: &Tensor, pieces: &Arc<Pieces>, gradient: &Tensor) -> Result<Option<Tensor>> {
         let arrival = (pieces.clone(), gradient.clone());
         if let Some(arrivals) = self.with_walk(|walk| walk.arrivals.upgrade()) {
             arrivals.lock().push(arrival);
@@ -246,7 +275,7 @@ impl HiddenGraph {
         &self,
         guard: &GroupGuard<'_>,
         active: &[usize],
-        arrivals: &[(Arc<DeepDrop<Piece>>, Tensor)],
+        arrivals: &[(Arc<Pieces>, Tensor)],
     ) -> Result<Vec<Vec<Seed>>> {
         let _phase = phase!(self.group, "scatter");
         let mut seeds = vec![Vec::new(); active.len()];
@@ -262,8 +291,8 @@ impl HiddenGraph {
                 copy.map(Some).map_err(|error| self.group.blame(*rank, error.into()))
             };
             // Each travels while the next is cut, and the primary's own comes last.
-            let copies = pieces.values.iter().rev().map(send).collect::<Result<Vec<_>>>()?;
-            for (Piece { rank, root, .. }, copy) in pieces.values.iter().rev().zip(copies) {
+            let copies = pieces.list.values.iter().rev().map(send).collect::<Result<Vec<_>>>()?;
+            for (Piece { rank, root, .. }, copy) in pieces.list.values.iter().rev().zip(copies) {
                 let gradient =
                     copy.map(PendingCopy::wait).transpose().map_err(|error| self.group.blame(*rank, error.into()))?;
                 seeds[active.partition_point(|other| other < rank)].push((root.clone(), gradient));

@@ -11,10 +11,12 @@ use super::{Collective, Member, Offer};
 use crate::error::{Result, invalid};
 use crate::group::Topic;
 
+type SharedOutbox = Arc<Mutex<Outbox>>;
+
 pub(super) struct Parcels {
     route: Mutex<Route>,
     /// By rank and topic. Each is used once a step, and a step's reduction follows all fetches of the last one's.
-    outboxes: Mutex<HashMap<(usize, Topic), Arc<Mutex<Outbox>>>>,
+    outboxes: Mutex<HashMap<(usize, Topic), SharedOutbox>>,
 }
 
 impl Parcels {
