@@ -67,7 +67,9 @@ fn a_transformer() -> Result<()> {
     // The words come from the input's signs, and the input scales the scores, so it has a gradient.
     check(
         &[3, 1],
-        |vb| Gpt::new(gpt::Config { words: 5, tokens: 3, width: 4, heads: 2, layers: 1 }, vb),
+        |vb| {
+            Gpt::new(gpt::Config { words: 5, tokens: 3, width: 4, heads: 2, layers: 1, ..gpt::Config::GPT2_SMALL }, vb)
+        },
         |m, x| m.forward(&x.squeeze(2)?.gt(0.0)?.to_dtype(DType::U32)?)?.broadcast_mul(x),
     )
 }

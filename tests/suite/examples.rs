@@ -229,10 +229,12 @@ fn diloco_learns() -> Result<()> {
 }
 
 /// A model folder with random weights, which `load` names.
-fn tiny_model(
-    config: serde_json::Value,
-    load: impl Fn(VarBuilder, serde_json::Value) -> Result<()>,
-) -> Result<tempfile::TempDir> {
+fn tiny_model(load: impl Fn(VarBuilder, serde_json::Value) -> Result<()>) -> Result<tempfile::TempDir> {
+    let config = serde_json::json!({
+        "vocab_size": 8, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8,
+        "max_position_embeddings": 32, "hidden_act": "gelu", "hidden_dropout_prob": 0.0, "type_vocab_size": 2,
+        "initializer_range": 0.02, "layer_norm_eps": 1e-6, "pad_token_id": 0, "rms_norm_eps": 1e-6,
+    });
     let folder = tempfile::tempdir()?;
     let vars = VarMap::new();
     load(seeded::var_builder(&vars, 0, DType::F32, &Device::Cpu), config.clone())?;
@@ -248,18 +250,62 @@ fn tiny_model(
     Ok(folder)
 }
 
+fn tiny_encoder() -> Result<tempfile::TempDir> {
+    use candle_transformers::models::bert::BertModel;
+    tiny_model(|vb, config| Ok(BertModel::load(vb, &serde_json::from_value(config)?).map(drop)?))
+}
+
+#[test]
+fn the_contrastive_loss_is_the_same_on_any_devices() -> Result<()> {
+    let encoder = tiny_encoder()?;
+    let pairs = tempfile::NamedTempFile::new()?;
+    let train = |devices| {
+        run(example("contrastive", devices, "--steps 2 --encoder").arg(encoder.path()).arg("--pairs").arg(pairs.path()))
+    };
+    std::fs::write(&pairs, "\u{feff}The a\tis\r\nof\tthe a\r\n\r\nis is\tof , a\r\na\tThe .\r\n, .\ta of\r\n")?;
+    close(&[number(&train(3)?, "first loss ")], &[number(&train(1)?, "first loss ")], 1e-3);
+    std::fs::write(&pairs, "a\tb\nno tab\n")?;
+    fails(train(1), &["--pairs", "line 2"]);
+    Ok(())
+}
+
+#[cfg(unix)]
+#[test]
+fn gpt_killed_in_mid_epoch_resumes_bit_for_bit() -> Result<()> {
+    let data = stories()?;
+    let folder = tempfile::tempdir()?;
+    let gpt = |file: &str| {
+        let mut command = example("gpt", 2, "--steps 24 --eval-every 3 --batch 2 --muon --lr 0.01 --data");
+        command
+            .arg(data.path())
+            .arg("--checkpoint")
+            .arg(folder.path().join(file))
+            .arg("--log")
+            .arg(folder.path().join("log"));
+        command
+    };
+    let unbroken = run(&mut gpt("unbroken"))?;
+    assert!(number(&unbroken, "\nperplexity ") < number(&unbroken, "against "), "{unbroken}");
+    let log = std::fs::read_to_string(folder.path().join("log"))?;
+    let last: serde_json::Value = serde_json::from_str(log.lines().last().unwrap())?;
+    assert!(log.lines().count() == 8 && last["step"] == 24 && last["tokens_per_second"].as_f64() > Some(0.0), "{log}");
+    let mut child = start_until(&mut gpt("broken"), "step 6:")?;
+    child.kill()?;
+    child.wait()?;
+    assert!((3.0..24.0).contains(&number(&run(&mut gpt("broken"))?, "resumed after step ")));
+    let tensors = |file: &str| -> Result<Named> {
+        let all = candle_core::safetensors::load(folder.path().join(file), &Device::Cpu)?;
+        Ok(all.iter().map(|(name, tensor)| (name.clone(), values(tensor))).collect())
+    };
+    assert!(tensors("broken")? == tensors("unbroken")?);
+    Ok(())
+}
+
 #[test]
 fn pretrained_models_from_a_folder_equal_one_device() -> Result<()> {
-    use candle_transformers::models::{bert, llama};
-    let config = serde_json::json!({
-        "vocab_size": 8, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8,
-        "max_position_embeddings": 32, "hidden_act": "gelu", "hidden_dropout_prob": 0.0, "type_vocab_size": 2,
-        "initializer_range": 0.02, "layer_norm_eps": 1e-6, "pad_token_id": 0, "rms_norm_eps": 1e-6,
-    });
-    let encoder = tiny_model(config.clone(), |vb, config| {
-        Ok(bert::BertModel::load(vb, &serde_json::from_value(config)?).map(drop)?)
-    })?;
-    let decoder = tiny_model(config, |vb, config| {
+    use candle_transformers::models::llama;
+    let encoder = tiny_encoder()?;
+    let decoder = tiny_model(|vb, config| {
         Ok(llama::Llama::load(vb, &serde_json::from_value::<llama::LlamaConfig>(config)?.into_config(false))
             .map(drop)?)
     })?;
@@ -283,6 +329,8 @@ fn the_doctor_reports_on_every_link() -> Result<()> {
             serde_json::from_str(&run(example("doctor", 2, "--json").env("GPUSIM_LINK", link))?)?;
         assert!(report["ok"] == true && report["scaling"]["rows"][1]["devices"] == 2, "{report}");
         assert_eq!(report["links"].as_array().unwrap().len(), if on_gpu() { 2 } else { 0 });
+        assert_eq!(report["kernels"].as_array().unwrap().len(), if on_gpu() { nn::Kernels::ALL.len() } else { 0 });
+        assert!(report["launches_per_second"]["each_of_all"].as_f64() > Some(0.0), "{report}");
         assert!(!simulator::is_present() || report["links"][0]["link"] == *expected, "{report}");
     }
     if simulator::is_present() {

@@ -12,21 +12,27 @@ pub enum Fault {
 
 pub const FAULTS: [Fault; 4] = [Fault::Error, Fault::Panic, Fault::ErrorInBackward, Fault::PanicInBackward];
 
-/// The loss of [`mlp`], with a fault between its layers on one replica. In backward, some
-/// gradients are already on their way by then.
-pub fn faulty(fault: Fault, on: usize) -> impl Fn(&Mlp, Tensor) -> Candle<Mean> + Sync {
-    move |model, x| {
-        let strike = move || match fault {
+impl Fault {
+    /// `hidden`, with this fault at it on the replica `on`.
+    pub fn strike(self, on: usize, hidden: &Tensor) -> Candle<Tensor> {
+        let strike = move || match self {
             Fault::Error | Fault::ErrorInBackward => candle_core::bail!("planted"),
             // Unlike `panic!`, this prints nothing.
             _ => std::panic::resume_unwind(Box::new("planted")),
         };
-        let mut hidden = model.layers[0].forward(&x)?;
-        match fault {
-            _ if index() != on => {}
-            Fault::Error | Fault::Panic => strike()?,
-            _ => hidden = in_backward(&hidden, strike)?,
+        match self {
+            _ if index() != on => Ok(hidden.clone()),
+            Fault::Error | Fault::Panic => strike().map(|()| hidden.clone()),
+            _ => in_backward(hidden, strike),
         }
+    }
+}
+
+/// The loss of [`mlp`], with a fault between its layers on one replica. In backward, some
+/// gradients are already on their way by then.
+pub fn faulty(fault: Fault, on: usize) -> impl Fn(&Mlp, Tensor) -> Candle<Mean> + Sync {
+    move |model, x| {
+        let hidden = fault.strike(on, &model.layers[0].forward(&x)?)?;
         Ok(Mean(model.layers[1].forward(&hidden)?.sqr()?.mean_all()?))
     }
 }

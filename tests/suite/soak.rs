@@ -2,7 +2,7 @@
 
 use rand::Rng;
 
-use crate::faults::{FAULTS, faulty};
+use crate::faults::{FAULTS, Fault, faulty};
 use crate::support::*;
 
 /// A line of `/proc/self/status`, where there is one.
@@ -17,18 +17,34 @@ fn status(name: &str) -> Option<f64> {
         .ok()
 }
 
-/// `SOAK_ROUNDS` sets the length. Each round is one call with its backward, and one step.
+fn soak_rounds() -> Result<usize> {
+    Ok(std::env::var("SOAK_ROUNDS").map_or(Ok(if on_gpu() { 120 } else { 2000 }), |rounds| rounds.parse())?)
+}
+
+/// Threads, simulated GPU bytes and resident KiB.
+type Usage = (Option<f64>, Option<f64>, Option<f64>);
+
+fn usage() -> Usage {
+    (status("Threads:"), simulator::is_present().then(|| counted("memory", 3)), status("VmRSS:"))
+}
+
+fn assert_flat(early: Usage) {
+    let late = usage();
+    println!("threads, simulated GPU bytes and resident KiB: {early:?} after a quarter, {late:?} at the end");
+    assert_eq!((late.0, late.1), (early.0, early.1));
+    assert!(late.2.zip(early.2).is_none_or(|(late, early)| late < early + 16_384.0));
+}
+
+/// Each round is one call with its backward, and one step.
 #[test]
 fn random_faults_leave_results_memory_and_threads_alone() -> Result<()> {
     isolated(&[""], || {
-        let rounds =
-            std::env::var("SOAK_ROUNDS").map_or(Ok(if on_gpu() { 120 } else { 2000 }), |rounds| rounds.parse())?;
+        let rounds = soak_rounds()?;
         let (dp, found) = mlp(3);
         let (other, expected) = mlp(3);
         let mut rng = seeded::rng(5);
         let mut trainer = dp.trainer().adamw(adam()).build()?;
         let mut twin = other.trainer().adamw(adam()).build()?;
-        let usage = || (status("Threads:"), simulator::is_present().then(|| counted("memory", 3)), status("VmRSS:"));
         // Pools start at their first use, which for some is a slow step and for rayon's own a quick one.
         rayon::current_num_threads();
         let slowly = |m: &Mlp, x| (std::thread::sleep(std::time::Duration::from_millis(5)), mlp_loss(m, x)).1;
@@ -54,11 +70,75 @@ fn random_faults_leave_results_memory_and_threads_alone() -> Result<()> {
             }
         }
         assert_eq!(snapshot(&found), snapshot(&expected));
-        let early = early.unwrap();
-        let late = usage();
-        println!("threads, simulated GPU bytes and resident KiB: {early:?} after a quarter, {late:?} at the end");
-        assert_eq!((late.0, late.1), (early.0, early.1));
-        assert!(late.2.zip(early.2).is_none_or(|(late, early)| late < early + 16_384.0));
+        assert_flat(early.unwrap());
+        Ok(())
+    })
+}
+
+/// Every fused layer, both collectives, and faults between them.
+#[derive(Replicate)]
+struct Mixed {
+    table: nn::Embedding,
+    gru: nn::GRU,
+    qkv: nn::Linear,
+    feed_forward: Recompute<nn::FeedForward>,
+}
+
+impl Mixed {
+    fn loss(&self, words: Tensor, fault: Option<(Fault, usize)>) -> Candle<Tensor> {
+        let x = self.table.forward(&words.t()?.contiguous()?)?;
+        let x = self.gru.run(&x, &candle_nn::RNN::zero_state(&self.gru, words.dim(0)?)?)?.0.transpose(0, 1)?;
+        let settings = nn::ops::Attention { causal: true, dropout: 0.1, ..Default::default() };
+        let x = nn::ops::self_attention(&self.qkv.forward(&x)?, 1, &settings)?;
+        let all = collective::all_gather(&x, 0)?;
+        let x = fault.map_or(Ok(x.clone()), |(fault, on)| fault.strike(on, &x))?;
+        let x = self.feed_forward.forward(&x.broadcast_add(&collective::all_sum(&all.mean(0)?)?)?)?;
+        nn::loss::linear_cross_entropy(&x, &nn::Linear::new(self.table.embeddings().clone(), None), &words)
+    }
+}
+
+#[test]
+fn random_faults_in_fused_layers_rules_and_collectives_leave_no_trace() -> Result<()> {
+    isolated(&[""], || {
+        let start = || -> Result<_> {
+            let (vb, vars) = builder(DType::F32);
+            let linear = |outputs, name| nn::linear(8, outputs, vb.pp(name));
+            let model = Mixed {
+                table: nn::embedding(5, 8, vb.pp("table"))?,
+                gru: nn::gru(8, 8, Default::default(), vb.pp("gru"))?,
+                qkv: linear(24, "qkv")?,
+                feed_forward: Recompute::new(nn::FeedForward::new(
+                    linear(8, "up")?,
+                    nn::Activation::Silu,
+                    linear(8, "down")?,
+                )),
+            };
+            let builder = DataParallel::new(model, team(3), 0)?.trainer().vars(&vars).sharded().seed(1).clip_norm(1.0);
+            let builder = builder.optimizer(optim::Lion::default(), 1e-3).compute_dtype(DType::BF16);
+            Ok((builder.optimizer_for(|name| name == "up.weight", optim::Muon::default(), 1e-3).build()?, vars))
+        };
+        let (mut trainer, found) = start()?;
+        let (mut twin, expected) = start()?;
+        let mut rng = seeded::rng(6);
+        let rounds = soak_rounds()? / 4;
+        let mut early = None;
+        for round in 0..rounds {
+            let words = seeded::indices(round as u64, (rng.random_range(3..7), 3), 5)?;
+            for trainer in [&mut trainer, &mut twin] {
+                trainer.accumulate(&words, |model, words| model.loss(words, None))?;
+            }
+            let fault = (FAULTS[rng.random_range(0..4)], rng.random_range(0..3));
+            if rng.random() {
+                fails(trainer.step(&words, |model, words| model.loss(words, Some(fault))), &["planted"]);
+            }
+            for trainer in [&mut trainer, &mut twin] {
+                trainer.step(&words, |model, words| model.loss(words, None))?;
+                trainer.skipped()?;
+            }
+            early = early.or((round == rounds / 4).then(usage));
+        }
+        assert_eq!((snapshot(&found), trainer.skipped()?), (snapshot(&expected), 0));
+        assert_flat(early.unwrap());
         Ok(())
     })
 }

@@ -371,6 +371,7 @@ fn a_variable_without_a_gradient_is_reported_once() -> Result<()> {
 fn bad_settings_are_refused() -> Result<()> {
     let (dp, _) = mlp(2);
     let sgd = || dp.trainer().sgd(0.1);
+    let exempt = String::from("other");
     let renamed = VarMap::new();
     renamed.data().lock().unwrap().insert("other".into(), Var::from_tensor(dp.module().layers[0].weight())?);
     for (builder, word) in [
@@ -383,7 +384,7 @@ fn bad_settings_are_refused() -> Result<()> {
         (sgd().compute_dtype(DType::U8), "compute_dtype"),
         (sgd().lr_scale(|_| f64::NAN), "layers.0.weight"),
         (sgd().vars(&VarMap::new()), "no variable of `vars`"),
-        (sgd().no_decay(|_| true).vars(&renamed), "before `no_decay`"),
+        (sgd().no_decay(|name| name == exempt).vars(&renamed), "`no_decay`"),
         (sgd().diloco(DiLoCo { inner_steps: 0, ..Default::default() }), "inner_steps"),
     ] {
         fails(builder.build(), &[word]);

@@ -2,6 +2,7 @@
 
 mod attention;
 mod by_hand;
+mod fused;
 mod plain;
 
 use crate::support::*;

@@ -53,7 +53,7 @@ fn full_precision(case: Case) -> Case {
 }
 
 fn widths() -> impl Strategy<Value = usize> {
-    prop_oneof![1..9usize, Just(33), Just(300), Just(1031)]
+    prop_oneof![1..9usize, Just(33), Just(304), Just(2056), Just(2051)]
 }
 
 proptest! {
@@ -76,7 +76,7 @@ proptest! {
     }
 
     #[test]
-    fn ropes(case in cases(), rows in 1..3usize, heads in 1..4usize, tokens in 1..6usize, half in 1..6usize) {
+    fn ropes(case in cases(), rows in 1..3usize, heads in 1..4usize, tokens in 1..6usize, half in prop_oneof![1..6usize, Just(16)]) {
         let shapes: [&[usize]; 3] = [&[rows, heads, tokens, 2 * half], &[tokens, half], &[tokens, half]];
         let plain = |t: &[Tensor]| rotary_emb::rope_slow(&t[0], &t[1], &t[2]);
         case.check(&shapes, |t| rotary_emb::rope(&t[0], &t[1], &t[2]), plain).unwrap();
