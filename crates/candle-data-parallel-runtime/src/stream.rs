@@ -77,6 +77,13 @@ impl Stream {
         })
     }
 
+    /// The same stream, but its copies do not wait for the kernels that check them, which run on `checks`. Both
+    /// tensors of a copy are in use until that stream has passed it too.
+    pub fn with_checks_on(&self, checks: &Self) -> Self {
+        on_gpu!(self, stream => Self { gpu: checks.gpu.as_ref().map(|checks| stream.with_checks_on(checks)) });
+        self.clone()
+    }
+
     /// Marks the work queued so far.
     pub fn record(&self) -> Result<Event> {
         on_gpu!(self, stream => Ok(Event { gpu: Some(stream.record(false)?) }));

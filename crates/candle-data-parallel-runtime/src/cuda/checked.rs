@@ -34,6 +34,12 @@ pub fn losses() -> usize {
 }
 
 impl Stream {
+    pub fn with_checks_on(&self, checks: &Self) -> Self {
+        let mut stream = self.clone();
+        stream.checks = Some(checks.clone().into());
+        stream
+    }
+
     pub(super) fn copy_checked(&self, to: Span, from: Span, ready: Option<&Event>) -> Result<()> {
         let flag = self.gpu.pinned.lock().take(self.gpu, size_of::<u64>() * (1 + blocks_in(to.len())))?;
         // SAFETY: no stream is using the block, which is aligned for any number.
@@ -45,10 +51,14 @@ impl Stream {
         // SAFETY: the block has the flag and a digest for each block of the span, and is never freed.
         unsafe { sender.digest_spans(&[(from, digests)], flag.address(), Digesting::Record)? };
         self.copy_from_peer(to, from)?;
-        self.wait(&sender.record(false)?)?;
+        if let Some(checks) = &self.checks {
+            checks.wait(&self.record(false)?)?;
+        }
+        let checks = self.checks.as_deref().unwrap_or(self);
+        checks.wait(&sender.record(false)?)?;
         // SAFETY: as above.
-        unsafe { self.digest_spans(&[(to, digests)], flag.address(), Digesting::Compare)? };
-        self.gpu.verdicts.lock().push(Verdict { flag, known: self.record(false)?, is_awaited: true });
+        unsafe { checks.digest_spans(&[(to, digests)], flag.address(), Digesting::Compare)? };
+        self.gpu.verdicts.lock().push(Verdict { flag, known: checks.record(false)?, is_awaited: true });
         Ok(())
     }
 

@@ -96,17 +96,19 @@ impl Span {
 pub struct Stream {
     pub(super) gpu: &'static Gpu,
     inner: Arc<CudaStream>,
+    /// Where the checksums of its peer copies are compared, if not here.
+    pub(super) checks: Option<Arc<Stream>>,
 }
 
 impl Stream {
     /// The stream on which candle runs this handle's kernels.
     pub fn of(device: &CudaDevice) -> Result<Self> {
         let inner = device.cuda_stream();
-        Ok(Self { gpu: Gpu::get(inner.context().ordinal())?, inner })
+        Ok(Self { gpu: Gpu::get(inner.context().ordinal())?, inner, checks: None })
     }
 
     pub(super) fn new(gpu: &'static Gpu) -> Result<Self> {
-        Ok(Self { gpu, inner: gpu.call("creating a stream", || gpu.context.new_stream())? })
+        Ok(Self { gpu, inner: gpu.call("creating a stream", || gpu.context.new_stream())?, checks: None })
     }
 
     pub(super) fn raw(&self) -> sys::CUstream {

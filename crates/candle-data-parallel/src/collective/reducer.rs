@@ -220,8 +220,12 @@ impl Reducer {
         gathering.wait(&finished)?;
         let owners = usize::from(memory_of(own) == memory_of(&whole))..offers.len();
         let copies = owners.map(|owner| Ok((part(&whole, owner, offers.len())?, offers[owner].clone())));
-        self.wire.collective.fetch(self.member(topic, stream, &gathering, 1), copies.collect::<Result<_>>()?)?;
-        Ok(Some(gathering.record()?))
+        // In a call the primary is busy with its own backward, and its link must not idle while a kernel waits its turn.
+        let checks = if self.wire.mismatches.is_none() { Stream::reducing(whole.device())? } else { gathering.clone() };
+        let copying = gathering.with_checks_on(&checks);
+        self.wire.collective.fetch(self.member(topic, stream, &copying, 1), copies.collect::<Result<_>>()?)?;
+        checks.wait(&gathering.record()?)?;
+        Ok(Some(checks.record()?))
     }
 
     /// Lets the host know, in time, of any part that arrived damaged. Call it after the last collective.
