@@ -17,8 +17,8 @@ use crate::autograd::Meeting;
 ///
 /// let dp = DataParallel::new((), devices::cpu(2), 0)?;
 /// let x = Tensor::new(&[1f32, 2., 3.], &Device::Cpu)?;
-/// let seen = dp.infer(&x, |_, x| Ok(Each(collective::all_gather(&x, 0)?.to_vec1::<f32>()?)))?;
-/// assert_eq!(seen, [[1., 2., 3.], [1., 2., 3.]]);
+/// let seen = dp.infer(&x, |_, x| collective::all_gather(&x, 0).map(Each))?;
+/// assert_eq!(seen[1].to_vec1::<f32>()?, [1., 2., 3.]);
 /// # Ok::<(), candle_data_parallel::Error>(())
 /// ```
 pub fn all_gather(t: &Tensor, dim: impl Dim) -> Result<Tensor> {
