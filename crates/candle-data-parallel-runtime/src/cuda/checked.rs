@@ -4,6 +4,7 @@
 //! through pinned host memory, and not over the link that is in doubt.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
 
@@ -16,14 +17,17 @@ use crate::kernel::blocks_in;
 
 static LOSSES: AtomicUsize = AtomicUsize::new(0);
 
-/// A comparison whose outcome the host has yet to read.
+/// Comparisons whose outcome the host has yet to read.
 pub(super) struct Verdict {
-    /// Its first `f64` is not 0 after a mismatch.
-    pub flag: Pinned,
-    pub known: Event,
-    /// Whether the copy's user relies on the host to stop it from going on with wrong values.
-    pub is_awaited: bool,
+    /// The first `f64` of each is not 0 after a mismatch.
+    flags: Vec<Pinned>,
+    known: Event,
+    /// Where they were queued, if the copies' user relies on the host to stop it from going on with wrong values.
+    awaited_on: Option<Queue>,
 }
+
+/// A thread and a stream. What the one queues on the other ends in that order.
+type Queue = (ThreadId, usize);
 
 /// One GPU's, oldest first.
 pub(super) type Verdicts = Mutex<Vec<Verdict>>;
@@ -58,7 +62,21 @@ impl Stream {
         checks.wait(&sender.record(false)?)?;
         // SAFETY: as above.
         unsafe { checks.digest_spans(&[(to, digests)], flag.address(), Digesting::Compare)? };
-        self.gpu.verdicts.lock().push(Verdict { flag, known: checks.record(false)?, is_awaited: true });
+        checks.await_verdict(flag)
+    }
+
+    /// Only a queue's last event is kept: GPUs may idle while the host asks about events, and a call has thousands.
+    fn await_verdict(&self, flag: Pinned) -> Result<()> {
+        let known = self.record(false)?;
+        let awaited_on = Some((thread::current().id(), self.raw() as usize));
+        let mut verdicts = self.gpu.verdicts.lock();
+        match verdicts.iter_mut().find(|verdict| verdict.awaited_on == awaited_on) {
+            Some(verdict) => {
+                verdict.flags.push(flag);
+                verdict.known = known;
+            }
+            None => verdicts.push(Verdict { flags: vec![flag], known, awaited_on }),
+        }
         Ok(())
     }
 
@@ -67,7 +85,7 @@ impl Stream {
         let from = self.local_span(mismatch)?;
         let flag = self.gpu.pinned.lock().take(self.gpu, from.bytes)?;
         self.write_pinned(flag.address(), from.address, from.bytes)?;
-        self.gpu.verdicts.lock().push(Verdict { flag, known: self.record(false)?, is_awaited: false });
+        self.gpu.verdicts.lock().push(Verdict { flags: vec![flag], known: self.record(false)?, awaited_on: None });
         Ok(())
     }
 }
@@ -78,17 +96,19 @@ impl Gpu {
         // The lock is held throughout, so that another thread cannot pass while this one has taken its verdict.
         let mut verdicts = self.verdicts.lock();
         for verdict in std::mem::take(&mut *verdicts) {
-            if verdict.is_awaited {
+            if verdict.awaited_on.is_some() {
                 verdict.known.sleep_until()?;
             } else if !verdict.known.has_happened()? {
                 verdicts.push(verdict);
                 continue;
             }
-            // SAFETY: the stream has finished with the block, which is aligned for any number.
-            if unsafe { verdict.flag.pointer().cast::<f64>().read() } != 0.0 {
-                LOSSES.fetch_add(1, Ordering::SeqCst);
+            for flag in verdict.flags {
+                // SAFETY: the stream has finished with the block, which is aligned for any number.
+                if unsafe { flag.pointer().cast::<f64>().read() } != 0.0 {
+                    LOSSES.fetch_add(1, Ordering::SeqCst);
+                }
+                self.pinned.lock().give_back_idle(flag);
             }
-            self.pinned.lock().give_back(verdict.flag, verdict.known);
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ use super::{Input, Join, Leaves, Origin, Pass, Reach, ReplicaGraph, Sink};
 use crate::axis::Axis;
 use crate::collective::{Buckets, ReduceToPrimary, Total, Totals, add_up};
 use crate::error::{Result, invalid};
-use crate::group::{Communicator, DeviceGroup, GroupGuard, phase, with_deep_stack_if};
+use crate::group::{Communicator, DeviceGroup, GroupGuard, PendingCheck, phase, with_deep_stack_if};
 use crate::unreached::Unreached;
 
 /// A larger graph could overflow the caller's stack, if the caller got to hold it.
@@ -101,6 +101,8 @@ struct Walk {
     results: HashMap<TensorId, Total>,
     /// Tensors of the primary that would otherwise be freed while another GPU is current.
     spent: Vec<Tensor>,
+    /// For the first run of the replicas, and so for the later ones too.
+    check: Option<PendingCheck>,
 }
 
 pub(super) struct HiddenGraph {
@@ -246,7 +248,7 @@ impl HiddenGraph {
     pub fn run_replicas(self: &Arc<Self>) -> Result<()> {
         let arrivals = self.with_walk(|walk| walk.arrivals.upgrade()).map(|all| std::mem::take(&mut *all.lock()));
         let Some(arrivals) = arrivals.filter(|arrivals| !arrivals.is_empty()) else { return Ok(()) };
-        self.group.enter(|guard| {
+        let check = self.group.enter_with_later_check(|guard| {
             let active: Arc<[usize]> = self.meetings.values.iter().map(|(rank, _)| *rank).collect();
             let mut jobs: Vec<_> =
                 active.iter().copied().zip(self.scatter_gradients(guard, &active, &arrivals)?).collect();
@@ -267,7 +269,15 @@ impl HiddenGraph {
             }
             self.with_walk(|walk| walk.results = results);
             Ok(())
-        })
+        })?;
+        self.with_walk(|walk| walk.check = walk.check.take().or(Some(check)));
+        Ok(())
+    }
+
+    /// Waits for the checksums of this backward's copies. It must be called at or after the join, and the later that
+    /// is, the more work the GPUs have in the meantime.
+    pub fn check_copies(&self) -> Result<()> {
+        self.with_walk(|walk| walk.check.take()).map_or(Ok(()), |check| self.group.check(check))
     }
 
     /// Each active rank's seeds.

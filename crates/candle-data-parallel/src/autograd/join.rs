@@ -124,18 +124,24 @@ impl Join {
         // Backward takes the last anchor first, and should not wait for a late gradient while others are there.
         for source in sources.into_iter().rev() {
             let for_backward = graph.clone();
-            let anchor = link(&source, device, move |source, spent| for_backward.take_gradient(source, spent))?;
-            if source.is_variable() || !is_near(&source) {
-                anchors.push(anchor)
-            } else {
-                computed.push((source, anchor))
-            }
+            let follows_join = source.is_variable() || !is_near(&source);
+            let comes_last = follows_join && anchors.is_empty();
+            let anchor = link(&source, device, move |source, spent| {
+                if comes_last {
+                    for_backward.check_copies()?;
+                }
+                for_backward.take_gradient(source, spent)
+            })?;
+            if follows_join { anchors.push(anchor) } else { computed.push((source, anchor)) }
         }
         let parent = if anchors.is_empty() { placeholder(device)? } else { Tensor::cat(&anchors, 0)? };
         let for_backward = graph.clone();
         let node = link(&parent, device, move |parent, _| {
             for_backward.run_replicas()?;
-            Ok((!parent.is_variable()).then(|| parent.zeros_like()).transpose()?)
+            if parent.is_variable() {
+                return for_backward.check_copies().map(|()| None);
+            }
+            Ok(Some(parent.zeros_like()?))
         })?;
         let places = computed.iter().enumerate().map(|(place, (source, _))| (source.id(), place)).collect();
         Ok(Some(Self { graph, node, computed, places, all_anchors: OnceCell::new(), roots, budget }))

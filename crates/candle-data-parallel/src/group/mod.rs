@@ -1,6 +1,7 @@
 //! A list of devices with a thread for each, which one caller at a time may use.
 
 mod communicator;
+mod losses;
 #[cfg(test)]
 mod model_check;
 mod profile;
@@ -22,6 +23,7 @@ use parking_lot::{Mutex, MutexGuard};
 use runtime::{Event, Route, Stream, label, warn};
 
 pub(crate) use self::communicator::Communicator;
+pub(crate) use self::losses::{PendingCheck, Repair};
 pub use self::profile::Profile;
 use self::profile::Profiler;
 pub(crate) use self::profile::phase;
@@ -59,9 +61,6 @@ pub(crate) struct DeviceGroup {
     known_losses: AtomicUsize,
     repairs: Mutex<Vec<Weak<Repair>>>,
 }
-
-/// Undoes the damage of a lost copy, while every device is idle.
-pub(crate) type Repair = dyn Fn() -> Result<()> + Send + Sync;
 
 /// The sole use of a group.
 pub(crate) struct GroupGuard<'a> {
@@ -106,8 +105,12 @@ impl DeviceGroup {
     }
 
     /// Runs `work` as the group's only caller, with the primary current. No panic leaves it, and
-    /// after an error no queued work is left.
+    /// after an error no queued work is left. It fails if a copy has arrived damaged.
     pub fn enter<T>(&self, work: impl FnOnce(&GroupGuard<'_>) -> Result<T>) -> Result<T> {
+        self.enter_unchecked(|guard| work(guard).and_then(|value| guard.check_copies().map(|()| value)))
+    }
+
+    fn enter_unchecked<T>(&self, work: impl FnOnce(&GroupGuard<'_>) -> Result<T>) -> Result<T> {
         if IS_INSIDE.get() {
             return Err(Error::Busy(
                 "a parallel call was made from inside another: in the closure, use the model that it is given".into(),
@@ -117,7 +120,6 @@ impl DeviceGroup {
         let _context = runtime::bind(self.primary());
         let guard = GroupGuard { group: self, route: self.transport().route(), runs: RefCell::default() };
         IS_INSIDE.set(true);
-        let work = |guard: &GroupGuard<'_>| work(guard).and_then(|value| guard.check_copies().map(|()| value));
         let outcome = contain(|| {
             if !runtime::is_per_thread(self.primary()) {
                 return work(&guard);
@@ -178,18 +180,6 @@ impl DeviceGroup {
         }
     }
 
-    /// Runs `repair` after each lost copy, for as long as the caller keeps it.
-    pub fn on_lost_copy(&self, repair: &Arc<Repair>) {
-        let mut repairs = self.repairs.lock();
-        repairs.retain(|repair| repair.strong_count() > 0);
-        repairs.push(Arc::downgrade(repair));
-    }
-
-    /// Whether a copy has been lost that no call has reported yet. It waits for the checks of plain copies.
-    pub fn has_lost_copy(&self) -> Result<bool> {
-        Ok(self.primary().is_cuda() && runtime::lost_copies(&self.devices)? != self.known_losses.load(Ordering::SeqCst))
-    }
-
     /// Runs work on the primary's memory, with every core if that is the CPU's.
     pub fn run_wide<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         self.workers.run_wide(work)?
@@ -210,27 +200,6 @@ impl DeviceGroup {
 }
 
 impl GroupGuard<'_> {
-    /// Fails, once, if a copy between GPUs has arrived damaged. Call it before anything that was copied is kept.
-    pub fn check_copies(&self) -> Result<()> {
-        let group = self.group;
-        if !group.has_lost_copy()? {
-            return Ok(());
-        }
-        runtime::synchronize(&group.devices)?;
-        group.known_losses.store(runtime::lost_copies(&group.devices)?, Ordering::SeqCst);
-        *group.transport.lock() = Transport::Host;
-        let repairs: Vec<_> = group.repairs.lock().iter().filter_map(Weak::upgrade).collect();
-        repairs.iter().try_for_each(|repair| repair())?;
-        runtime::synchronize(&group.devices)?;
-        Err(Error::Device {
-            device: group.devices.iter().map(label).collect::<Vec<_>>().join(","),
-            message: "a link between these GPUs lost data: a copy did not match its checksum. No damaged value was kept, and \
-                      copies go through host memory from now on, so repeat the call, or go on from a trainer's `steps()`. \
-                      `Transport::Host` avoids the links from the start; see the `doctor` example"
-                .into(),
-        })
-    }
-
     /// Runs one job on each listed rank, all at once, and gives the results in that order.
     pub fn run<J: Send, T: Send>(
         &self,
