@@ -60,6 +60,10 @@ impl Kind {
         let workload = setup.workload;
         let devices = self.devices(setup);
         let batch = workload.batch(devices.len())?;
+        if matches!(self, Self::TorchDp | Self::Ddp | Self::DdpClip) {
+            // This turns peer access on, as PyTorch does. Without it, candle's copies would pass through the host.
+            DataParallel::with_transport((), devices.to_vec(), 0, Transport::Peer)?;
+        }
         Ok(match self {
             Self::Single | Self::SingleAll => {
                 let mut plain = workload;
