@@ -37,6 +37,12 @@ macro_rules! invalid {
     ($($text:tt)*) => { return Err($crate::Error::Invalid(format!($($text)*)).into()) };
 }
 
+/// Whether a device had no room. candle passes on the errors of the driver, cuBLAS and cuRAND only as text.
+pub fn is_out_of_memory(error: &impl std::fmt::Display) -> bool {
+    let message = error.to_string();
+    ["OUT_OF_MEMORY", "ALLOC_FAILED", "ALLOCATION_FAILED"].iter().any(|code| message.contains(code))
+}
+
 /// Logs through `tracing`, or to standard error when nothing listens, so that no warning is lost.
 pub fn warn(message: &str) {
     if tracing::dispatcher::get_default(|listener| listener.is::<tracing::subscriber::NoSubscriber>()) {

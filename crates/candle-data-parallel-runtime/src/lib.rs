@@ -24,7 +24,7 @@ pub use crate::device::{
     ContextGuard, Link, MAX_DEVICES, bind, capability, describe, examine_links, gpu_count, handle, has_nvlink,
     is_per_thread, label, link, lost_copies, multiprocessors, ordinal, reseed, synchronize, time_launches,
 };
-pub use crate::error::{Error, Result, warn};
+pub use crate::error::{Error, Result, is_out_of_memory, warn};
 pub use crate::file::replace_file;
 pub use crate::indices::{Uploaded, uploaded_from};
 pub use crate::locks::Locks;

@@ -20,8 +20,8 @@ pub struct Outbox(#[cfg(feature = "cuda")] cuda::Outbox);
 #[derive(Clone)]
 pub struct Parcel {
     #[cfg(feature = "cuda")]
-    gpu: cuda::Parcel,
-    _source: Tensor,
+    pub(crate) gpu: cuda::Parcel,
+    pub(crate) _source: Tensor,
 }
 
 impl Outbox {

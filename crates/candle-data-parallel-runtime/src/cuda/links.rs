@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Once;
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 use cudarc::driver::{DriverError, result, sys};
 use parking_lot::RwLock;
 
 use super::driver::Span;
 use super::{Gpu, Stream, losses};
-use crate::{Link, Result, warn};
+use crate::{Error, Link, Result, warn};
 
 /// 4 MiB. Some faults spare small copies, and a small one shows only the latency of a route.
 const TEST_WORDS: u32 = 1 << 20;
@@ -142,8 +142,15 @@ fn try_link(from: &'static Gpu, to: &'static Gpu) -> Result<Link> {
     let pattern: Vec<u32> = (0..TEST_WORDS).map(|word| (word ^ salt).wrapping_mul(0x9e37_79b1) | 1).collect();
     let sender = from.handle(0)?;
     let receiver = to.handle(0)?;
-    let source = Tensor::new(pattern.as_slice(), &sender)?;
-    let target = Tensor::zeros(pattern.len(), DType::U32, &receiver)?;
+    let no_room = |device: &Device, error| Error::Device {
+        device: crate::label(device),
+        message: format!(
+            "the {} bytes for a test of its links were refused ({error}): free some of its memory",
+            4 * TEST_WORDS
+        ),
+    };
+    let source = Tensor::new(pattern.as_slice(), &sender).map_err(|error| no_room(&sender, error))?;
+    let target = Tensor::zeros(pattern.len(), DType::U32, &receiver).map_err(|error| no_room(&receiver, error))?;
     sender.synchronize()?;
     let stream = Stream::of(receiver.as_cuda_device()?)?;
     let spans = (Span::of(&target)?, Span::of(&source)?);

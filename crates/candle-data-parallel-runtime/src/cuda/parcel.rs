@@ -5,7 +5,7 @@ use candle_core::{DType, Tensor};
 use super::driver::Span;
 use super::kernels::Digesting;
 use super::pinned::Pinned;
-use super::{Event, Gpu, Stream, link};
+use super::{Event, Gpu, MappedTensor, Stream, link};
 use crate::kernel::blocks_in;
 use crate::{Link, Result, Route, invalid};
 
@@ -20,6 +20,14 @@ pub struct Parcel {
     route: Route,
     /// In the outbox: the values if they go through the host, and otherwise their digests.
     pinned: u64,
+}
+
+impl Parcel {
+    /// One of values that are in host memory already.
+    pub fn of_mapped(mapped: &MappedTensor, ready: Event) -> Result<Self> {
+        let source = Span::of(&mapped.tensor)?;
+        Ok(Self { source, ready, route: Route::Host, pinned: source.address })
+    }
 }
 
 impl Outbox {

@@ -1,18 +1,22 @@
 //! Page-locked host memory, which copy engines use without making the host wait.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-use cudarc::driver::{result, sys};
+use cudarc::driver::{DriverError, result, sys};
 
 use super::{Event, Gpu};
-use crate::Result;
+use crate::{Error, Result};
 
 /// Past this many bytes in flight, in blocks of one size, the host has run far ahead and waits.
 const MOST_IN_FLIGHT: usize = 512 << 20;
 const FILLING_THREADS: usize = 8;
 
-/// A block is never freed: freeing waits for the whole GPU, and the pool uses it again.
+/// The bytes of all blocks that exist.
+static PINNED: AtomicUsize = AtomicUsize::new(0);
+
+/// Dropping a block does not free it: freeing waits for the whole GPU, and the pool uses it again.
 pub(super) struct Pinned {
     address: usize,
     pub bytes: usize,
@@ -20,10 +24,30 @@ pub(super) struct Pinned {
 
 impl Pinned {
     pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
-        // SAFETY: the memory is only read after a copy has filled it.
-        let allocate =
-            || unsafe { result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP) };
-        Ok(Self { address: gpu.call("allocating pinned host memory", allocate)? as usize, bytes })
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        // SAFETY: the memory is filled before it is read.
+        let allocate = || match unsafe { result::malloc_host(bytes, flags) } {
+            Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => Ok(None),
+            other => other.map(Some),
+        };
+        let Some(address) = gpu.call("allocating pinned host memory", allocate)? else {
+            let message = format!(
+                "the host has no room to pin {bytes} more bytes, beside the {} that it has: free host memory, train \
+                 fewer variables, as LoRA does, or leave out `offload`. Recomputing and micro-batches do not help",
+                PINNED.load(Ordering::Relaxed)
+            );
+            return Err(Error::Device { device: format!("cuda:{}", gpu.ordinal), message });
+        };
+        PINNED.fetch_add(bytes, Ordering::Relaxed);
+        Ok(Self { address: address as usize, bytes })
+    }
+
+    /// # Safety
+    /// Nothing uses the block now, or does so again.
+    pub unsafe fn free(&self, gpu: &Gpu) -> Result<()> {
+        PINNED.fetch_sub(self.bytes, Ordering::Relaxed);
+        // SAFETY: the address is from `malloc_host`, and the caller vouches for the rest.
+        gpu.call("freeing pinned host memory", || unsafe { result::free_host(self.pointer().cast()) })
     }
 
     /// Kernels and copies reach pinned memory at the host's own address.
