@@ -1,6 +1,7 @@
 """The self-test's cases for the timing model. Each holds a kernel with one flaw to its twin, or to a figure by hand."""
 
 import ctypes as c
+import resource
 import runpy
 from pathlib import Path
 
@@ -44,6 +45,28 @@ def pinned_memory_is_as_slow_as_the_link(a: Gpu) -> None:
     a.data = new("cuMemHostAlloc", c.c_size_t(4 * MIB), 0)
     kernel = compiled(kernel_source("p[blockIdx.x * 256 + t] = 1;"))
     near(microseconds(lambda: a.launch(kernel, a.data, 256, 4096)), START + 4 * MIB / 25e3)
+
+
+@timed
+def pinned_memory_in_a_table_is_as_slow(a: Gpu) -> None:
+    source = b"""struct Table { int* at[64]; };
+    extern "C" __global__ void inc(Table table) {
+        table.at[blockIdx.x >> 10][(blockIdx.x & 1023) * 256 + threadIdx.x] = 1;
+    }"""
+    function = a.load(compiled(source))
+    table = c.pointer(c.pointer((c.c_void_p * 64)(*(new("cuMemHostAlloc", c.c_size_t(MIB), 0) for _ in range(64)))))
+    taken = microseconds(lambda: call("cuLaunchKernel", function, 1 << 16, 1, 1, 256, 1, 1, 0, a.stream, table, None))
+    near(taken, 64 * MIB / 25e3)
+
+
+@timed
+def pinned_memory_that_nothing_filled_takes_no_room(a: Gpu) -> None:
+    a = Gpu(0, 8 * MIB)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    for _ in range(32):
+        a.upload(a.pinned())
+        a.download(a.pinned())
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 16 * 1024
 
 
 @timed

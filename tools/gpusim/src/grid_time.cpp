@@ -189,10 +189,12 @@ void count_bytes(Cost& cost, int gpu, const Grid& grid, const Samples& samples, 
             traffic.again += own.again * grid.blocks / samples.spread.size();
             traffic.is_read |= own.is_read, traffic.is_written |= own.is_written;
         }
-    double unseen = 0;
-    for (u64 base : in_tables) unseen += all.count(base) ? 0 : 2.0 * find(base)->size;
+    double unseen_by_place[2] = {};  // on GPUs, and pinned
+    for (u64 base : in_tables)
+        unseen_by_place[find(base)->gpu == HOST] += all.count(base) ? 0 : 2.0 * find(base)->size;
     for (auto& [base, traffic] : all) {
         Allocation& buffer = *find(base);
+        double& unseen = unseen_by_place[buffer.gpu == HOST];
         int ways = traffic.is_read + traffic.is_written;
         double pass = std::min<double>(traffic.first, buffer.size * ways);
         double elsewhere = std::min(traffic.first - pass, unseen);
@@ -205,7 +207,7 @@ void count_bytes(Cost& cost, int gpu, const Grid& grid, const Samples& samples, 
         }
         bytes += traffic.again;
         cost.local_bytes += elsewhere;
-        cost.pinned_bytes += buffer.gpu == HOST ? bytes : 0;
+        cost.pinned_bytes += buffer.gpu == HOST ? bytes + elsewhere : 0;
         (buffer.gpu == gpu || buffer.gpu == HOST ? cost.local_bytes
          : traffic.is_written                    ? cost.written[buffer.gpu]
                                                  : cost.read[buffer.gpu]) += bytes;
@@ -257,13 +259,13 @@ void model_time(Op& op, Kernel& kernel, Run& run) {
     for (int i = 0; int size = kernel.param_sizes[i]; i++)
         for (int at = 0; at < size; at += 8) {
             u64 word = size - at >= 8 ? ((u64*)run.params[i])[at / 8] : 0;
-            Allocation* block = word >= DEVICE_BASE ? find(word) : nullptr;
+            Allocation* block = word >= DEVICE_BASE || is_pinned(word) ? find(word) : nullptr;
             if (!block) {
                 key.append((char*)run.params[i] + at, std::min(8, size - at));
                 continue;
             }
             key += block->gpu == gpu.index ? 'L' : char(block->gpu);
-            block->real = false;
+            if (block->gpu != HOST) block->real = false;
             given.has_host_data |= block->is_uploaded;
             if (size > 8) given.in_tables.insert(block->base);
         }

@@ -17,7 +17,7 @@ static std::vector<Stream*>& all_streams = *new std::vector<Stream*>;
 static thread_local double thread_time;
 static double violations;
 
-static bool is_pinned(u64 address) { return address / PINNED_BASE == 1; }
+bool is_pinned(u64 address) { return address / PINNED_BASE == 1; }
 
 // A number from the environment; "8,4" gives GPU 0 the first and every later GPU the last.
 double setting(const char* name, double otherwise, int gpu) {

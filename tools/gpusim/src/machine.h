@@ -101,6 +101,7 @@ CUresult allocate(int gpu, u64 size, bool pooled, u64* address);
 void pin(u64 address, u64 size);
 void lend(Allocation&, u64 lo, u64 hi);
 void release(Allocation&);
+bool is_pinned(u64 address);
 Allocation* find(u64 address);
 bool can_reach(int gpu, const Allocation&);
 double kernel_seconds(const Gpu&, double bytes, double threads);

@@ -2,11 +2,21 @@
 #include "machine.h"
 #include <algorithm>
 #include <cstring>
+#include <sys/mman.h>
 
 const u64 SMALL_COPY = 64 << 10, REAL_COPY = 16 << 20;
 const double STAGED_BANDWIDTH = 12.5e9;
 
 static bool moves_data(u64 bytes) { return !machine().dilation || bytes <= SMALL_COPY; }
+
+// Whether anything has filled these pages of pinned memory. When modelling time, large kernels do not.
+static bool is_filled(u64 address, u64 bytes) {
+    u64 first = address / 4096 * 4096;
+    std::vector<unsigned char> pages((address + bytes - first + 4095) / 4096);
+    return mincore((void*)first, address + bytes - first, pages.data()) ||
+           std::ranges::all_of(pages, [](unsigned char page) { return page & 1; });
+}
+
 static bool has_pools() {
     static bool has = setting("GPUSIM_POOLS", 1);
     return has;
@@ -208,6 +218,7 @@ static CUresult copy(CUstream handle, u64 to, u64 to_pitch, u64 from, u64 from_p
             host_waits({}, stream->ready);  // a delay, not a promise
     }
     bool real = (!source || source->real) && bytes <= REAL_COPY;
+    if (real && !moves_data(bytes) && is_pinned(from)) real = is_filled(from, bytes);
     if (target && bytes > 1024) target->is_uploaded = !sender || source->is_uploaded;
     if (target && bytes > SMALL_COPY) target->real = real;
     for (u64 row = 0; row < rows && (real || moves_data(bytes)); row++) {
