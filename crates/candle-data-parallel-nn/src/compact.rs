@@ -8,6 +8,7 @@ use candle_core::{DType, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 
 use crate::pretrained::{Adapter, NARROW_WEIGHTS, OWN_HEAD};
+use crate::sharding::accept_placeholder;
 use crate::{Embedding, Linear};
 
 fn offers(vb: &VarBuilder, mark: &str) -> bool {
@@ -26,6 +27,7 @@ fn weight(shape: (usize, usize), init: Init, vb: &VarBuilder) -> Result<Tensor> 
     let is_offered =
         |(mark, narrow): &&(&str, DType)| narrow.size_in_bytes() < vb.dtype().size_in_bytes() && offers(vb, mark);
     let dtype = NARROW_WEIGHTS.iter().find(is_offered).map_or(vb.dtype(), |&(_, narrow)| narrow);
+    accept_placeholder(vb);
     vb.get_with_hints_dtype(shape, "weight", init, dtype)
 }
 

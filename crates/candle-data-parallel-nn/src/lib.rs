@@ -36,6 +36,8 @@ mod product;
 pub mod replay;
 pub mod rnn;
 mod rope;
+#[doc(hidden)]
+pub mod sharding;
 mod softmax;
 mod tracking;
 

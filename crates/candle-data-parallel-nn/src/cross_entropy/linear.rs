@@ -105,7 +105,7 @@ fn operands(operation: &str, hidden: &Tensor, linear: &Linear) -> Result<(Tensor
     if linear.weight().dim(0)? == 0 {
         bail!("{operation} got a layer without outputs: it needs one for each class");
     }
-    Ok((linear.weight_for(hidden)?, linear.bias().cloned()))
+    Ok((multipliable(&linear.weight_for(hidden)?)?, linear.bias().cloned()))
 }
 
 /// Each row's loss, and the gradients of their sum, with any `factors`, for those of the three tensors that need one.

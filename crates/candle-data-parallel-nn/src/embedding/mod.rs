@@ -9,6 +9,7 @@ use candle_nn::VarBuilder;
 
 use crate::indices::{as_u32, first_refused_if_known};
 use crate::kernel::{Kernels, as_rows, dispatch};
+use crate::sharding::{accept_placeholder, placeholder};
 
 crate::wrapper! {
     /// A table of vectors. Its backward adds each row's terms in a fixed order, and in full precision.
@@ -24,7 +25,7 @@ impl Embedding {
 
 impl Module for Embedding {
     fn forward(&self, indexes: &Tensor) -> Result<Tensor> {
-        let table = self.embeddings();
+        let table = &placeholder::taken(self.embeddings())?;
         let count = table.dim(0)?;
         if indexes.dtype().is_int() && !table.device().is_cpu() {
             // candle gives zeros for the largest value of an index's type, and stops a GPU at any other that is too large.
@@ -39,10 +40,11 @@ impl Module for Embedding {
             }
         }
         let is_usual = table.rank() == 2 && table.dtype().is_float() && indexes.dtype() != candle_core::DType::U8;
+        let look_up = |table, indexes: &Tensor| candle_nn::Embedding::new(table, self.hidden_size()).forward(indexes);
         if !table.track_op() || !is_usual || !Kernels::Embedding.run_on(table.device()) {
-            return self.0.forward(indexes);
+            return look_up(placeholder::gathered(table)?, indexes);
         }
-        let values = candle_nn::Embedding::new(table.detach(), self.hidden_size()).forward(&indexes.contiguous()?)?;
+        let values = look_up(placeholder::values(table)?, &indexes.contiguous()?)?;
         let indices = as_u32(indexes, table.device())?;
         let for_definition = indices.clone();
         let shape = values.shape().clone();
@@ -50,12 +52,15 @@ impl Module for Embedding {
             Ok([Some(dispatch!(table, backward(count, &indices, &as_rows(dy)?, earlier))?)])
         };
         Operation::adding("Embedding", [table], backward)
-            .defined_as(move |inputs| inputs[0].contiguous()?.index_select(&for_definition, 0)?.reshape(&shape))
+            .defined_as(move |inputs| {
+                placeholder::gathered(&inputs[0])?.contiguous()?.index_select(&for_definition, 0)?.reshape(&shape)
+            })
             .output(values)
     }
 }
 
 /// An [`Embedding`] with the weight `weight`.
 pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
+    accept_placeholder(&vb);
     candle_nn::embedding(in_size, out_size, vb).map(Embedding)
 }

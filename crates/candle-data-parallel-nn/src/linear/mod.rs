@@ -12,6 +12,8 @@ use crate::input::Input;
 use crate::kernel::{check_alike, check_device, multipliable};
 use crate::map_tensors::{MapTensors, TensorMap};
 use crate::pretrained::Adapter;
+use crate::replay;
+use crate::sharding::{accept_placeholder, placeholder};
 
 /// A linear layer over the last dimension. Its backward skips the gradients that nothing needs.
 #[derive(Clone, Debug)]
@@ -33,7 +35,7 @@ impl Linear {
         Self { weight, bias, adapter, converts: true }
     }
 
-    /// The weight, without any LoRA adapter.
+    /// The weight, without any LoRA adapter. In a fully sharded model it is a placeholder, which only layers can use.
     pub fn weight(&self) -> &Tensor {
         &self.weight
     }
@@ -62,7 +64,10 @@ impl Linear {
 
     /// The weight, with its graph, as it multiplies `x`.
     pub(crate) fn weight_for(&self, x: &Tensor) -> Result<Tensor> {
-        if self.converts_for(x) { self.weight.to_dtype(x.dtype()) } else { Ok(self.weight.clone()) }
+        if self.converts_for(x) || placeholder::is_one(&self.weight) {
+            return placeholder::gathered(&self.weight)?.to_dtype(x.dtype());
+        }
+        Ok(self.weight.clone())
     }
 
     /// The weight, and then whatever else it has.
@@ -77,6 +82,13 @@ impl Linear {
         check_alike(operation, x, self.tensors().skip(usize::from(is_converted)))?;
         check_device(operation, x, [&self.weight])?;
         self.map_tensors(&mut |_, tensor| {
+            if placeholder::is_one(tensor) {
+                // The backward of a repeated forward follows at once, and need not gather the weight again.
+                return match replay::state().is_repeat {
+                    true => multipliable(&placeholder::gathered(tensor)?),
+                    false => placeholder::taken(tensor),
+                };
+            }
             // A matrix product takes a transposed matrix as it is, but no other view.
             let is_transposed = tensor.rank() == 2 && tensor.t()?.is_contiguous();
             multipliable(&if is_transposed { tensor.clone() } else { tensor.contiguous()? })
@@ -129,6 +141,7 @@ pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<L
 /// As [`linear`](fn@linear), with or without a `bias`.
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
     let adapter = Adapter::offered_by(&vb)?;
+    accept_placeholder(&vb);
     let layer = candle_nn::linear_b(in_dim, out_dim, bias, vb)?;
     Ok(Linear { adapter, ..Linear::new(layer.weight().clone(), layer.bias().cloned()) })
 }

@@ -10,6 +10,7 @@ use runtime::{empty, matmul};
 use super::Linear;
 use crate::pretrained::Adapter;
 use crate::product::{affine_into, column_sums, multiply, product};
+use crate::sharding::placeholder;
 
 /// Joining reads and writes the weights, and then most of their gradients.
 const PASSES_TO_JOIN: usize = 3;
@@ -32,7 +33,7 @@ pub(crate) struct Products(Arc<[Linear]>);
 
 /// What backward needs of forward.
 pub(crate) struct Saved {
-    /// The weights as one, if they were one product.
+    /// The weights as one, if they were one product, and are not sharded.
     joined: Option<Tensor>,
     /// The input times every adapter's first matrix, as `[rows, ranks]`.
     low: Option<Tensor>,
@@ -135,6 +136,7 @@ impl Products {
             };
             affine_into(part, x, weight, bias.as_ref())
         })?;
+        let joined = joined.filter(|_| !self.0.iter().any(|layer| placeholder::is_one(&layer.weight)));
         let Some(downs) = self.downs()? else { return Ok((y, Saved { joined, low: None })) };
         let low = product(x, &downs.t()?)?;
         let columns = parts(&y, self.outputs())?.into_iter().zip(parts(&low, self.ranks())?);
@@ -217,7 +219,9 @@ impl Products {
         for ((layer, dy), [needs_weight, _, _, needs_up]) in self.0.iter().zip(&dy_parts).zip(by_layer) {
             let outputs = dy.dim(1)?;
             let own = |all: &Option<Tensor>| all.as_ref().map(|all| all.narrow(0, first_output, outputs)).transpose();
-            found.push(if needs_weight && !is_whole { against_x(dy)? } else { own(&d_weights)? });
+            let d_weight = if needs_weight && !is_whole { against_x(dy)? } else { own(&d_weights)? };
+            // The CPU multiplies in full precision, and a placeholder keeps its own type.
+            found.push(d_weight.map(|d_weight| d_weight.to_dtype(layer.weight.dtype())).transpose()?);
             if layer.bias.is_some() {
                 found.push(own(&d_biases)?);
             }

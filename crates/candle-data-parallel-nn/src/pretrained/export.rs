@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
 use runtime::kernel::arithmetic_dtype;
-use runtime::{Route, transfer};
 use safetensors::{Dtype, View};
 use serde_json::json;
 
 use super::files::{self, CONFIG, INDEX, SINGLE, failure};
-use super::{Pretrained, lora, peft, ties};
+use super::{Pretrained, lora, on_host, peft, ties};
+use crate::sharding::placeholder;
 
 /// transformers' own limit, until it raised that in its version 5.
 const SHARD_BYTES: usize = 5_000_000_000;
@@ -111,7 +111,11 @@ impl Pretrained {
     /// The source's configuration and tokenizer.
     fn companions(&self) -> Result<Vec<(&'static str, Vec<u8>)>> {
         let path_of = |name: &str| -> PathBuf { self.files.folder().join(name) };
-        if !path_of(CONFIG).is_file() {
+        if self.files.are_none() {
+            bail!(
+                "`save_folder` needs a source's {CONFIG}, and `Pretrained::empty` has none: use `save`, and write one beside it"
+            );
+        } else if !path_of(CONFIG).is_file() {
             bail!(
                 "`save_folder` needs the source's {}, without which transformers opens nothing: put it there, or use `save`",
                 path_of(CONFIG).display()
@@ -173,20 +177,23 @@ impl Pretrained {
         Ok(names.collect::<std::collections::BTreeSet<_>>().into_iter().filter_map(entry).collect())
     }
 
-    fn bytes_of(&self, entry: &Entry) -> Result<Vec<u8>> {
-        let on_host = |tensor: &Tensor| Result::Ok(transfer(tensor, &Device::Cpu, Route::Direct)?);
-        let mut values = match (&entry.values, &entry.adapter) {
-            (None, None) => return self.files.untouched(&entry.name),
-            (None, Some(_)) => self.files.read(&entry.name)?,
-            (Some(values), _) => on_host(values)?,
-        };
+    fn write_values(&self, entry: &Entry, file: &mut impl Write) -> Result<()> {
+        if entry.values.is_none() && entry.adapter.is_none() {
+            return Ok(file.write_all(&self.files.untouched(&entry.name)?)?);
+        }
+        let mut write = |values: Tensor| Ok(file.write_all(&values.to_dtype(DType::try_from(entry.dtype)?)?.data())?);
+        if let Some(weight) = entry.values.as_ref().and_then(placeholder::weight_of).filter(|_| entry.adapter.is_none())
+        {
+            return weight.each_chunk(&mut write);
+        }
+        let mut values = entry.values.as_ref().map_or_else(|| self.files.read(&entry.name), on_host)?;
         if let Some([up, down]) = &entry.adapter {
             let wide = arithmetic_dtype(self.dtype);
             let (rank, alpha) = self.rank_and_alpha()?;
             let scaled_up = (on_host(up)?.to_dtype(wide)? * (alpha / rank as f64))?;
             values = (values.to_dtype(wide)? + scaled_up.matmul(&on_host(down)?.to_dtype(wide)?)?)?;
         }
-        Ok(values.to_dtype(DType::try_from(entry.dtype)?)?.data().into_owned())
+        write(values)
     }
 
     /// The library's own writer needs every tensor in memory, or has no way to report that one could not be read.
@@ -208,7 +215,7 @@ impl Pretrained {
             file.write_all(&(header.len() as u64).to_le_bytes())?;
             file.write_all(&header)?;
             for entry in entries {
-                file.write_all(&self.bytes_of(entry).map_err(std::io::Error::other)?)?;
+                self.write_values(entry, &mut file).map_err(std::io::Error::other)?;
             }
             file.flush()
         });

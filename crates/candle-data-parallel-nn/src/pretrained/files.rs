@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use candle_core::{Device, Error, Result, Tensor, bail};
@@ -10,6 +11,8 @@ use parking_lot::Mutex;
 use safetensors::tensor::{Metadata, TensorInfo, TensorView};
 use safetensors::{Dtype, View};
 use serde_json::Value;
+
+use crate::sharding::chunks;
 
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const SINGLE: &str = "model.safetensors";
@@ -24,6 +27,8 @@ struct Shard {
     data_start: u64,
 }
 
+/// The default has none.
+#[derive(Default)]
 pub(super) struct Files {
     pub path: PathBuf,
     /// transformers' `config.json` beside the weights, or null.
@@ -88,7 +93,7 @@ fn read_header(mut file: &File) -> std::io::Result<(Metadata, u64)> {
 
 impl Files {
     pub fn open(path: &Path) -> Result<Self> {
-        let mut files = Self { path: path.into(), config: Value::Null, shards: Vec::new(), tensors: BTreeMap::new() };
+        let mut files = Self { path: path.into(), ..Self::default() };
         // The weights are of use without it, and Python writes some that are not JSON, with `Infinity`.
         files.config = read_json(&files.folder().join(CONFIG)).unwrap_or_default();
         for path in paths(path)? {
@@ -100,6 +105,15 @@ impl Files {
             files.shards.push(Shard { path, file: Mutex::new(file), data_start });
         }
         Ok(files)
+    }
+
+    pub fn are_none(&self) -> bool {
+        self.path.as_os_str().is_empty()
+    }
+
+    /// What an error calls them.
+    pub fn label(&self) -> String {
+        if self.are_none() { "`Pretrained::empty`".into() } else { self.path.display().to_string() }
     }
 
     pub fn folder(&self) -> PathBuf {
@@ -119,46 +133,69 @@ impl Files {
         self.tensors.get(name).map(|(_, info)| info.dtype)
     }
 
-    /// At most the first `limit` bytes of a tensor.
-    fn bytes(&self, name: &str, limit: usize) -> Result<(&TensorInfo, Vec<u8>)> {
-        let Some((shard, info)) = self.tensors.get(name) else { bail!("{} has no `{name}`", self.path.display()) };
-        let Shard { path, file, data_start } = &self.shards[*shard];
-        let (start, end) = info.data_offsets;
-        let mut bytes = vec![0; limit.min(end - start)];
-        let mut file = file.lock();
-        let read = file.seek(SeekFrom::Start(data_start + start as u64)).and_then(|_| file.read_exact(&mut bytes));
-        read.map_err(|error| failure(path, error)).map(|()| (info, bytes))
+    fn info(&self, name: &str) -> Result<(&Shard, &TensorInfo)> {
+        let Some((shard, info)) = self.tensors.get(name) else { bail!("{} has no `{name}`", self.label()) };
+        Ok((&self.shards[*shard], info))
     }
 
-    /// A tensor as it is stored, on the CPU.
-    pub fn read(&self, name: &str) -> Result<Tensor> {
-        let (info, bytes) = self.bytes(name, usize::MAX)?;
-        let view = TensorView::new(info.dtype, info.shape.clone(), &bytes)?;
+    /// These of a tensor's bytes, as far as it has them.
+    fn bytes(&self, name: &str, wanted: Range<usize>) -> Result<Vec<u8>> {
+        let (Shard { path, file, data_start }, info) = self.info(name)?;
+        let (start, end) = info.data_offsets;
+        let mut bytes = vec![0; wanted.end.min(end - start) - wanted.start];
+        let mut file = file.lock();
+        let place = SeekFrom::Start(data_start + (start + wanted.start) as u64);
+        file.seek(place).and_then(|_| file.read_exact(&mut bytes)).map_err(|error| failure(path, error))?;
+        Ok(bytes)
+    }
+
+    fn tensor(&self, name: &str, shape: Vec<usize>, bytes: &[u8]) -> Result<Tensor> {
+        let view = TensorView::new(self.info(name)?.1.dtype, shape, bytes)?;
         candle_core::safetensors::Load::load(&view, &Device::Cpu)
             .map_err(|error| failure(&self.path, format!("`{name}` cannot be used ({error}): convert it to a float")))
     }
 
+    /// A tensor as it is stored, on the CPU.
+    pub fn read(&self, name: &str) -> Result<Tensor> {
+        self.tensor(name, self.info(name)?.1.shape.clone(), &self.untouched(name)?)
+    }
+
+    /// As [`read`](Self::read), for a run of its elements, which must be whole bytes.
+    pub fn read_run(&self, name: &str, elements: Range<usize>) -> Result<Tensor> {
+        let size = self.info(name)?.1.dtype.bitsize() / 8;
+        self.tensor(name, vec![elements.len()], &self.bytes(name, elements.start * size..elements.end * size)?)
+    }
+
     /// The bytes of a tensor of any type, including those that candle lacks.
     pub fn untouched(&self, name: &str) -> Result<Vec<u8>> {
-        self.bytes(name, usize::MAX).map(|(_, bytes)| bytes)
+        self.bytes(name, 0..usize::MAX)
     }
 
     /// Whether two tensors have the same values, in whatever types.
     pub fn are_equal(&self, one: &str, other: &str) -> Result<bool> {
-        let (one, other) = (self.read(one)?, self.read(other)?);
-        Ok(one.shape() == other.shape() && one.data() == other.to_dtype(one.dtype())?.data())
+        let shape = &self.info(one)?.1.shape;
+        if self.shape(other) != Some(shape) {
+            return Ok(false);
+        }
+        for chunk in chunks(shape.iter().product()) {
+            let values = self.read_run(one, chunk.clone())?;
+            if values.data() != self.read_run(other, chunk)?.to_dtype(values.dtype())?.data() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Whether two tensors have the same values, and not just one throughout, as new biases and norms do.
     pub fn are_copies(&self, one: &str, other: &str) -> Result<bool> {
-        const GLANCE: usize = 256;
-        if self.shape(one) != self.shape(other) || self.bytes(one, GLANCE)?.1 != self.bytes(other, GLANCE)?.1 {
+        const GLANCE: Range<usize> = 0..256;
+        if self.shape(one) != self.shape(other) || self.bytes(one, GLANCE)? != self.bytes(other, GLANCE)? {
             return Ok(false);
         }
-        let (info, bytes) = self.bytes(one, usize::MAX)?;
-        let mut elements = bytes.chunks(info.dtype.bitsize().div_ceil(8));
+        let bytes = self.untouched(one)?;
+        let mut elements = bytes.chunks(self.info(one)?.1.dtype.bitsize().div_ceil(8));
         let first = elements.next();
-        Ok(elements.any(|element| Some(element) != first) && bytes == self.bytes(other, usize::MAX)?.1)
+        Ok(elements.any(|element| Some(element) != first) && bytes == self.untouched(other)?)
     }
 }
 

@@ -1,25 +1,28 @@
 //! Pretrained weights as variables, frozen tensors and adapters.
 
+mod drawn;
 mod export;
 mod files;
 mod lora;
 mod peft;
+mod sharded;
 mod ties;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard, PoisonError};
 
 use candle_core::{DType, Device, Result, Shape, Tensor, Var, bail};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder, VarMap};
 use parking_lot::Mutex;
 use runtime::kernel::arithmetic_dtype;
-use runtime::{Route, transfer};
+use runtime::{Route, label, transfer};
 
 use self::files::Files;
 pub(crate) use self::lora::Adapter;
 use self::peft::SavedAdapter;
+use crate::sharding::placeholder;
 
 /// A builder has such a name under a layer if that layer's weight is frozen on a GPU, and stored in that type.
 pub(crate) const NARROW_WEIGHTS: [(&str, DType); 2] = [("weight_is_bf16", DType::BF16), ("weight_is_f16", DType::F16)];
@@ -72,17 +75,22 @@ impl Pretrained {
     /// Opens a safetensors file, or a model's folder, sharded or not. Its tensors become variables of `dtype`.
     pub fn open(path: impl AsRef<Path>, dtype: DType, device: &Device) -> Result<Self> {
         let files = Arc::new(Files::open(path.as_ref())?);
-        Ok(Self {
-            files,
+        Ok(Self { files, fresh: Vec::new(), ..Self::empty(dtype, device) })
+    }
+
+    /// No files: every weight is [fresh](Self::fresh), and starts from its layer's `Init`.
+    pub fn empty(dtype: DType, device: &Device) -> Self {
+        Self {
+            files: Arc::default(),
             dtype,
             device: device.clone(),
             frozen: Vec::new(),
-            fresh: Vec::new(),
+            fresh: vec![Arc::new(|_| true)],
             loras: Vec::new(),
             saved: Arc::default(),
             loaded: Arc::default(),
             vars: VarMap::new(),
-        })
+        }
     }
 
     /// Makes plain tensors of the weights whose names match, so that they do not train.
@@ -126,9 +134,27 @@ impl Pretrained {
         VarBuilder::from_backend(Box::new(Backend(self.clone())), self.dtype, self.device.clone())
     }
 
-    /// The variables that train, which the map gains as the model is built.
+    /// The variables that train, which the map gains as the model is built. Those of a fully sharded model may be
+    /// placeholders, which name weights to a trainer but have no values: read those with [`tensor`](Self::tensor).
     pub fn vars(&self) -> VarMap {
         self.vars.clone()
+    }
+
+    /// A copy of a weight's present value, whole and on the CPU, however it is held. An adapter is not merged into its
+    /// layer's weight, and has names of its own.
+    pub fn tensor(&self, name: &str) -> Result<Tensor> {
+        let loaded = self.loaded.lock().get(name).cloned();
+        let values = match loaded.or_else(|| self.saved.get(name).cloned()) {
+            Some(tensor) => on_host(&tensor)?,
+            None if self.files.shape(name).is_none() => {
+                bail!("{}: check `name`, and build the model first", self.lacks(name))
+            }
+            None => match ties::original_of(&self.files, name, self.variables().keys())? {
+                Some(original) => return self.tensor(original),
+                None => self.files.read(name)?,
+            },
+        };
+        values.to_dtype(if values.dtype().is_float() { self.dtype } else { values.dtype() })
     }
 
     /// Writes PEFT's `adapter_config.json` and `adapter_model.safetensors` into `folder`, with any fresh layers. The base
@@ -143,7 +169,7 @@ impl Pretrained {
         }
         let (rank, alpha) = self.rank_and_alpha()?;
         for tensor in tensors.values_mut() {
-            *tensor = transfer(tensor, &Device::Cpu, Route::Direct)?;
+            *tensor = on_host(tensor)?;
         }
         peft::write(folder.as_ref(), &self.files, &tensors, rank, alpha)
     }
@@ -151,8 +177,18 @@ impl Pretrained {
     /// The variables, and the rest of a loaded adapter.
     fn variables(&self) -> BTreeMap<String, Tensor> {
         let mut tensors = (*self.saved).clone();
-        tensors.extend(self.loaded.lock().clone().into_iter().filter(|(_, tensor)| tensor.is_variable()));
+        let can_change =
+            |tensor: &Tensor| placeholder::weight_of(tensor).map_or(tensor.is_variable(), |one| one.trains);
+        tensors.extend(self.loaded.lock().clone().into_iter().filter(|(_, tensor)| can_change(tensor)));
         tensors
+    }
+
+    fn variable_map(&self) -> MutexGuard<'_, HashMap<String, Var>> {
+        self.vars.data().lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn is_fresh(&self, name: &str) -> bool {
+        self.fresh.iter().any(|fresh| fresh(name))
     }
 
     fn is_frozen(&self, name: &str) -> bool {
@@ -239,22 +275,60 @@ impl Pretrained {
             return Ok((self.files.read(name)?, !is_frozen && self.loras.is_empty()));
         }
         match wanted {
-            Some((shape, init)) if self.fresh.iter().any(|fresh| fresh(name)) => {
+            Some((shape, init)) if self.is_fresh(name) => {
                 Ok((init.var(shape, arithmetic_dtype(dtype), &Device::Cpu)?.detach(), !is_frozen))
             }
-            _ => {
-                let is_alike = |other: &&String| other.ends_with(name) || name.ends_with(other.as_str());
-                let hint =
-                    self.files.names().find(is_alike).map(|other| format!(" (it has `{other}`)")).unwrap_or_default();
-                bail!(
-                    "{} has no `{name}`{hint}: check the model and its prefix, or allow a new weight with `fresh`",
-                    self.files.path.display()
-                )
-            }
+            _ => bail!("{}: check the model and its prefix, or allow a new weight with `fresh`", self.lacks(name)),
         }
     }
 
-    fn tensor(&self, name: &str, wanted: Option<(Shape, Init)>, dtype: DType, device: &Device) -> Result<Tensor> {
+    /// The start of the error for an unknown `name`.
+    fn lacks(&self, name: &str) -> String {
+        let is_alike = |other: &&String| other.ends_with(name) || name.ends_with(other.as_str());
+        let hint = self.files.names().find(is_alike).map(|other| format!(" (it has `{other}`)")).unwrap_or_default();
+        format!("{} has no `{name}`{hint}", self.files.label())
+    }
+
+    /// Records the answer to every request for `name`. If it `trains`, it is a variable.
+    fn keep(&self, name: &str, tensor: Tensor, trains: bool) -> Result<Tensor> {
+        if trains {
+            self.variable_map().insert(name.into(), Var::from_tensor(&tensor)?);
+        }
+        Ok(self.loaded.lock().entry(name.into()).or_insert(tensor).clone())
+    }
+
+    fn load(&self, name: &str, wanted: Option<&(Shape, Init)>, dtype: DType, device: &Device) -> Result<Tensor> {
+        let (values, trains) = self.initial(name, wanted, dtype)?;
+        // Forward writes a running statistic, so it is a variable even if the layer is frozen.
+        let is_variable = dtype.is_float() && (trains || is_running_statistic(name));
+        let upload = || {
+            let tensor = values.to_dtype(dtype)?.to_device(device)?;
+            if is_variable { Var::from_tensor(&tensor).map(Var::into_inner) } else { Ok(tensor) }
+        };
+        let tensor = upload().map_err(|error| match runtime::is_out_of_memory(&error) {
+            true => candle_core::Error::Msg(format!(
+                "{} is out of memory, and has no room for the {} bytes of `{name}` ({error}): share the weights out \
+                 with `DataParallel::fully_sharded`. Recomputing and micro-batches do not help",
+                label(device),
+                values.elem_count() * dtype.size_in_bytes()
+            )),
+            false => error,
+        })?;
+        self.keep(name, tensor, is_variable && !is_running_statistic(name))
+    }
+
+    fn check_shape(&self, name: &str, found: &[usize], wanted: &Shape) -> Result<()> {
+        if found != wanted.dims() {
+            bail!(
+                "`{name}` is {found:?} in {}, and the model wants {:?}: check its configuration",
+                self.files.label(),
+                wanted.dims()
+            );
+        }
+        Ok(())
+    }
+
+    fn hand_out(&self, name: &str, wanted: Option<(Shape, Init)>, dtype: DType, device: &Device) -> Result<Tensor> {
         self.check_adapter_is_taken(name)?;
 
         let known = self.loaded.lock().get(name).cloned();
@@ -266,33 +340,19 @@ impl Pretrained {
                 )
             }
             Some(tensor) => tensor.to_dtype(dtype)?.to_device(device)?,
-            None => {
-                let (values, trains) = self.initial(name, wanted.as_ref(), dtype)?;
-                let mut tensor = values.to_dtype(dtype)?.to_device(device)?;
-                // Forward writes a running statistic, so it is a variable even if the layer is frozen.
-                if dtype.is_float() && (trains || is_running_statistic(name)) {
-                    let variable = Var::from_tensor(&tensor)?;
-                    tensor = variable.as_tensor().clone();
-                    if !is_running_statistic(name) {
-                        self.vars
-                            .data()
-                            .lock()
-                            .unwrap_or_else(std::sync::PoisonError::into_inner)
-                            .insert(name.into(), variable);
-                    }
-                }
-                self.loaded.lock().entry(name.into()).or_insert(tensor).clone()
-            }
+            None => self.load(name, wanted.as_ref(), dtype, device)?,
         };
-        match wanted {
-            Some((shape, _)) if shape != *tensor.shape() => bail!(
-                "`{name}` is {:?} in {}, and the model wants {:?}: check its configuration",
-                tensor.dims(),
-                self.files.path.display(),
-                shape.dims()
-            ),
-            _ => Ok(tensor),
-        }
+        wanted.map(|(shape, _)| self.check_shape(name, tensor.dims(), &shape)).transpose()?;
+        Ok(tensor)
+    }
+}
+
+/// A copy of a tensor that has been handed out, or of the weight that it stands for.
+fn on_host(tensor: &Tensor) -> Result<Tensor> {
+    match placeholder::weight_of(tensor) {
+        Some(weight) => weight.whole(),
+        None if tensor.device().is_cpu() => tensor.detach().force_contiguous(),
+        None => Ok(transfer(tensor, &Device::Cpu, Route::Direct)?),
     }
 }
 
@@ -306,11 +366,11 @@ struct Backend(Pretrained);
 
 impl SimpleBackend for Backend {
     fn get(&self, shape: Shape, name: &str, init: Init, dtype: DType, device: &Device) -> Result<Tensor> {
-        self.0.tensor(name, Some((shape, init)), dtype, device)
+        self.0.hand_out(name, Some((shape, init)), dtype, device)
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        self.0.tensor(name, None, dtype, device)
+        self.0.hand_out(name, None, dtype, device)
     }
 
     fn contains_tensor(&self, name: &str) -> bool {
