@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::Stdio;
 
+use crate::fully_sharded::{self, PLAN, Source};
 use crate::support::*;
 
 type Configure = fn(TrainerBuilder<Mlp>) -> TrainerBuilder<Mlp>;
@@ -171,22 +172,41 @@ fn a_bad_file_is_refused_by_name_and_changes_nothing() -> Result<()> {
     Ok(())
 }
 
+fn start_sharded(devices: Vec<Device>) -> Result<Trainer<Built<fully_sharded::Net>>> {
+    let source = Source::of(PLAN, DType::F32)?;
+    let weights = nn::Pretrained::open(&source.file, DType::F32, &devices[0])?;
+    Ok(source.wrap(&weights, devices, true)?.trainer().adamw(adam()).build()?)
+}
+
 #[cfg(target_os = "linux")]
 #[test]
 fn a_full_disk_leaves_the_previous_file_whole() -> Result<()> {
+    fill_the_disk(start(team(2), ADAMW).0, |trainer, steps| train_to(trainer, steps + 1))
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_full_disk_leaves_a_sharded_runs_file_whole() -> Result<()> {
+    fill_the_disk(start_sharded(team(2))?, |trainer, steps| fully_sharded::train(trainer, steps + 1))
+}
+
+/// `step` is a closure of the calling test, and takes the step after so many.
+#[cfg(target_os = "linux")]
+fn fill_the_disk<M: Replicate>(
+    mut trainer: Trainer<M>,
+    step: impl Fn(&mut Trainer<M>, usize) -> Result<()>,
+) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("run");
-    let (mut trainer, _) = start(team(2), ADAMW);
-    let body = || ();
     if let Some(path) = case() {
-        train_to(&mut trainer, 1)?;
+        step(&mut trainer, 0)?;
         let padding = HashMap::from([("padding".into(), Tensor::zeros(4 << 20, DType::F32, &Device::Cpu)?)]);
         fails(trainer.save_with(path, &padding), &["could not be written", "unchanged"]);
         return Ok(());
     }
     trainer.save(&path)?;
     let before = std::fs::read(&path)?;
-    let child = this_test(&body, path.to_str().unwrap());
+    let child = this_test(&step, path.to_str().unwrap());
     // A limit on file size makes a write fail part of the way, as a full disk does.
     let mut limited = std::process::Command::new("sh");
     limited
@@ -201,11 +221,23 @@ fn a_full_disk_leaves_the_previous_file_whole() -> Result<()> {
 
 #[test]
 fn a_kill_at_any_moment_leaves_a_whole_file() -> Result<()> {
-    let (mut trainer, _) = start(devices::cpu(2), ADAMW);
+    kill_while_saving(start(devices::cpu(2), ADAMW).0, |trainer, steps| train_to(trainer, steps + 1))
+}
+
+#[test]
+fn a_kill_at_any_moment_leaves_a_sharded_runs_file_whole() -> Result<()> {
+    kill_while_saving(start_sharded(devices::cpu(2))?, |trainer, steps| fully_sharded::train(trainer, steps + 1))
+}
+
+/// `step` is a closure of the calling test, and takes the step after so many.
+fn kill_while_saving<M: Replicate>(
+    mut trainer: Trainer<M>,
+    step: impl Fn(&mut Trainer<M>, usize) -> Result<()>,
+) -> Result<()> {
     let padding = HashMap::from([("padding".into(), Tensor::zeros(1 << 18, DType::F32, &Device::Cpu)?)]);
     if let Some(path) = case() {
-        for step in 1..100_000 {
-            train_to(&mut trainer, step)?;
+        for steps in 0..100_000 {
+            step(&mut trainer, steps)?;
             trainer.save_with(&path, &padding)?;
             println!("saved");
         }
@@ -213,7 +245,7 @@ fn a_kill_at_any_moment_leaves_a_whole_file() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("run");
     for delay in 0..12 {
-        let mut child = this_test(&|| (), path.to_str().unwrap()).stdout(Stdio::piped()).spawn()?;
+        let mut child = this_test(&step, path.to_str().unwrap()).stdout(Stdio::piped()).spawn()?;
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         assert!(lines.any(|line| line.unwrap().contains("saved")));
         std::thread::sleep(std::time::Duration::from_micros(700 * delay));

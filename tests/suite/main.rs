@@ -15,6 +15,7 @@ mod equivalence;
 mod examples;
 mod exports;
 mod faults;
+mod fully_sharded;
 mod gpus;
 mod gradient_check;
 mod gradients;

@@ -49,8 +49,8 @@ fn a_run_is_the_same_bit_for_bit_and_resumes_either_way() -> Result<()> {
 }
 
 /// 256 weights of 4 KiB, and a trainer with twice that in state.
-fn train(devices: usize, offloads: bool) -> Result<Vec<f64>> {
-    let dp = DataParallel::new((0..256).map(|_| var(&[1f32; 1024])).collect::<Vec<_>>(), team(devices), 0)?;
+fn train(offloads: bool) -> Result<Vec<f64>> {
+    let dp = DataParallel::new((0..256).map(|_| var(&[1f32; 1024])).collect::<Vec<_>>(), team(1), 0)?;
     let builder = dp.trainer().adamw(ParamsAdamW { lr: 0.25, weight_decay: 0.0, ..Default::default() });
     let mut trainer = if offloads { builder.offload() } else { builder }.build()?;
     trainer.step(batch(0, 4), |weights, _| weights[7].sum_all())?;
@@ -61,9 +61,9 @@ fn train(devices: usize, offloads: bool) -> Result<Vec<f64>> {
 #[ignore = "needs gpusim"]
 fn state_that_fills_the_gpu_fits_when_offloaded_and_its_memory_comes_back() -> Result<()> {
     simulated(&["GPUSIM_MEMORY_MIB=2.5 GPUSIM_PINNED_MIB=3"], || {
-        fails(train(1, false), &["cuda:0", "out of memory", "`offload`"]);
+        fails(train(false), &["cuda:0", "out of memory", "about 4.0 MiB of its 2.5", "fully_sharded` or `offload`"]);
         for _ in 0..2 {
-            close(&train(1, true)?, &[0.75; 1024], 1e-6);
+            close(&train(true)?, &[0.75; 1024], 1e-6);
         }
         Ok(())
     })
@@ -73,8 +73,8 @@ fn state_that_fills_the_gpu_fits_when_offloaded_and_its_memory_comes_back() -> R
 #[ignore = "needs gpusim"]
 fn a_host_without_room_is_an_error_that_loses_nothing() -> Result<()> {
     simulated(&["GPUSIM_PINNED_MIB=1.5"], || {
-        fails(train(1, true), &["cuda:0", "no room to pin 4096 more bytes", "leave out `offload`"]);
-        close(&train(1, false)?, &[0.75; 1024], 1e-6);
+        fails(train(true), &["cuda:0", "no room to pin 4096 more bytes", "leave out `offload`"]);
+        close(&train(false)?, &[0.75; 1024], 1e-6);
         Ok(())
     })
 }

@@ -3,6 +3,7 @@
 use rand::Rng;
 
 use crate::faults::{FAULTS, Fault, faulty};
+use crate::fully_sharded::{self, Net, PLAN, Plan, Source, trained};
 use crate::support::*;
 
 /// A line of `/proc/self/status`, where there is one.
@@ -138,6 +139,52 @@ fn random_faults_in_fused_layers_rules_and_collectives_leave_no_trace() -> Resul
             early = early.or((round == rounds / 4).then(usage));
         }
         assert_eq!((snapshot(&found), trainer.skipped()?), (snapshot(&expected), 0));
+        assert_flat(early.unwrap());
+        Ok(())
+    })
+}
+
+#[test]
+fn random_faults_in_a_fully_sharded_model_leave_no_trace() -> Result<()> {
+    isolated(&[""], || {
+        let source = Source::of(Plan { blocks: 1, recomputes: true, has_experts: true, ..PLAN }, DType::F32)?;
+        let start = || -> Result<_> {
+            let (dp, weights) = source.start(3, true)?;
+            let builder = dp.trainer().adamw(adam()).clip_norm(1.0).compute_dtype(DType::BF16).micro_batches(2);
+            Ok((builder.offload().build()?, dp, weights))
+        };
+        let (mut trainer, dp, found) = start()?;
+        let (mut twin, _, expected) = start()?;
+        let mut rng = seeded::rng(7);
+        let rounds = soak_rounds()? / 4;
+        let mut early = None;
+        // Pools start at their first use, which for some is a slow step and for rayon's own a quick one.
+        rayon::current_num_threads();
+        for round in 0..rounds {
+            let words = fully_sharded::words(round, rng.random_range(3..8));
+            let loss = |net: &Built<Net>, words| net.loss(words);
+            let fault = Some((FAULTS[rng.random_range(0..4)], rng.random_range(0..3)));
+            let faulty = |net: &Built<Net>, words| net.faulty_loss(words, fault);
+            if rng.random_range(0..4) == 0 {
+                trainer.step(&words, |net, words| net.loss(words)? * if index() == 1 { f64::NAN } else { 1.0 })?;
+            }
+            [&mut trainer, &mut twin].into_iter().try_for_each(|trainer| trainer.accumulate(&words, loss).map(drop))?;
+            match rng.random_range(0..4) {
+                0 => fails(trainer.step(&words, faulty), &["planted"]),
+                1 => fails(trainer.accumulate(&words, faulty), &["planted"]),
+                2 => fails(
+                    dp.infer(&words, |net, words| net.faulty_loss(words, Some((Fault::Panic, 2))).map(Mean)),
+                    &["planted"],
+                ),
+                _ => {}
+            }
+            for trainer in [&mut trainer, &mut twin] {
+                trainer.step(&words, loss)?;
+                trainer.skipped()?;
+            }
+            early = early.or((round == rounds / 4).then(usage));
+        }
+        assert_eq!(trained(&found), trained(&expected));
         assert_flat(early.unwrap());
         Ok(())
     })

@@ -59,6 +59,27 @@ fn llama() -> Result<()> {
 }
 
 #[test]
+fn a_tied_llama_trains_fully_sharded() -> Result<()> {
+    let config =
+        llama::Config { tie_word_embeddings: true, ..from_value::<llama::LlamaConfig>(config())?.into_config(false) };
+    let build = move |vb: VarBuilder<'static>| {
+        Ok((llama::Cache::new(true, vb.dtype(), &config, vb.device())?, llama::Llama::load(vb, &config)?))
+    };
+    let (vb, vars) = builder(DType::F32);
+    let alone = DataParallel::from_builder(vb, team(1), 0, build.clone())?;
+    let file = tempfile::NamedTempFile::new()?;
+    vars.save(&file)?;
+    let weights = nn::Pretrained::open(&file, DType::F32, &primary())?;
+    for dp in [alone, DataParallel::fully_sharded(&weights, team(3), 0, build)?] {
+        dp.trainer().sgd(0.01).build()?.step(seeded::indices(1, (4, 3), 7)?, |model, tokens| {
+            model.1.forward(&tokens, 0, &mut model.0.clone())?.sqr()?.mean_all()
+        })?;
+    }
+    close_named(&crate::fully_sharded::trained(&weights), &snapshot(&vars), 1e-5);
+    Ok(())
+}
+
+#[test]
 fn qwen3() -> Result<()> {
     let config: qwen3::Config = from_value(config())?;
     assert_every_gradient_is_right(

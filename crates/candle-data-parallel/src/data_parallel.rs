@@ -5,16 +5,17 @@ use std::time::Duration;
 
 use candle_core::{Device, Module, ModuleT, Tensor};
 use candle_nn::VarBuilder;
+use layers::Pretrained;
 use parking_lot::RwLock;
 
 use crate::error::{Result, invalid};
-use crate::gather::{Provenance, Record, Traced, gather_on};
+use crate::gather::{Provenance, Record, Traced, check_placeholders, gather_on};
 use crate::group::{DeviceGroup, GroupGuard};
 use crate::mode::Mode;
 use crate::parallel_apply::parallel_apply_on;
 use crate::replicate::{LastingReplicas, Replication, Shareable};
 use crate::scatter::scatter_on;
-use crate::{Built, Gather, Hold, Profile, Replicate, Scatter, Transport};
+use crate::{Built, Gather, Hold, Profile, Replicate, Scatter, Transport, devices};
 use autograd::Serial;
 
 /// A model on several devices, with one lasting thread and replica for each.
@@ -51,14 +52,26 @@ pub(crate) fn call<M: Replicate, I: Scatter, O: Gather>(
     mode: Mode,
     f: impl Fn(Model<'_, M>, I::Shard) -> candle_core::Result<O> + Sync,
 ) -> Result<(O::Output, Record)> {
-    let Replication { group, parameters, weights, leaves, .. } = &*replicas.replication;
+    let Replication { group, parameters, weights, leaves, publisher, .. } = &*replicas.replication;
+    if mode.tracks_gradients() {
+        parameters.refuse_sharded("a call that builds a graph", "use `infer`, and train with `trainer()`")?;
+    }
     let seed = replicas.replication.next_seed();
     let steps = |guard: &GroupGuard<'_>| {
         let (batch, shards) = scatter_on(group, input, dim, shares, 1, mode)?;
         let instances = replicas.replicate_on(guard, &batch.split, mode)?;
+        let published = publisher.as_ref().map(|publisher| publisher.publish(guard)).transpose()?;
         let outputs = parallel_apply_on(guard, weights, &batch.split, shards, seed, |rank, shard| {
             let started = Serial::now()?;
-            Traced::new(f(&instances[rank].model, shard)?, rank, &weights[rank].device, mode, Some(started))
+            let closure = || f(&instances[rank].model, shard);
+            let output = match &published {
+                Some(published) => weights[rank].gatherer.during_call(published, || {
+                    let mut output = closure()?;
+                    check_placeholders(&mut output).map(|()| output)
+                })?,
+                None => closure()?,
+            };
+            Traced::new(output, rank, &weights[rank].device, mode, Some(started))
         })?;
         gather_on(group, outputs, group.primary(), dim, Some(Provenance { batch: &batch, parameters, leaves }), mode)
     };
@@ -82,6 +95,12 @@ impl<M: Replicate> DataParallel<M> {
         dim: usize,
         transport: Transport,
     ) -> Result<Self> {
+        let wrapper = Self::around(model, devices, dim, transport)?;
+        let fix = "they belong to the wrapper that `fully_sharded` gave, so save them, and open that file";
+        wrapper.replicas.replication.parameters.refuse_sharded("wrapping a model", fix).map(|()| wrapper)
+    }
+
+    fn around(model: M, devices: impl IntoIterator<Item = Device>, dim: usize, transport: Transport) -> Result<Self> {
         Ok(Self { replicas: Arc::new(LastingReplicas::new(&model, devices, dim, transport)?), model })
     }
 
@@ -250,6 +269,43 @@ impl<T: Shareable> DataParallel<Built<T>> {
         build: impl Fn(VarBuilder<'static>) -> candle_core::Result<T> + Send + Sync + 'static,
     ) -> Result<Self> {
         Self::new(Built::new(vb, build)?, devices, dim)
+    }
+
+    /// As [`from_builder`](Self::from_builder), for a model that is larger than a device. Each device holds a part of
+    /// the weight of every linear layer and embedding, of its gradient and of its optimizer state. A layer gathers its
+    /// weight when it runs. Other tensors, such as norms and biases, are whole on every device.
+    ///
+    /// Train it with a [`trainer`](Self::trainer), run it with [`infer`](Self::infer), and read its weights from `weights`,
+    /// which must not have built another model.
+    ///
+    /// ```
+    /// use candle_core::{DType, Device, Module, Tensor};
+    /// use candle_data_parallel::{DataParallel, devices, nn};
+    ///
+    /// let weights = nn::Pretrained::empty(DType::F32, &Device::Cpu);
+    /// let dp = DataParallel::fully_sharded(&weights, devices::cpu(2), 0, |vb| nn::linear_no_bias(8, 2, vb))?;
+    /// let before = weights.tensor("weight")?;
+    /// let x = Tensor::ones((4, 8), DType::F32, &Device::Cpu)?;
+    /// dp.trainer().sgd(1.0).build()?.step(&x, |layer, x| layer.forward(&x)?.mean_all())?;
+    /// assert!(((before - weights.tensor("weight")?)?.mean_all()?.to_scalar::<f32>()? - 0.5).abs() < 1e-6);
+    /// # Ok::<(), candle_data_parallel::Error>(())
+    /// ```
+    pub fn fully_sharded(
+        weights: &Pretrained,
+        devices: impl IntoIterator<Item = Device>,
+        dim: usize,
+        build: impl Fn(VarBuilder<'static>) -> candle_core::Result<T> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let devices = devices::assign(devices)?;
+        let wrapper =
+            weights.sharded(devices.len(), |vb| Self::around(Built::new(vb, build)?, devices, dim, Transport::Auto))?;
+        if wrapper.replicas.replication.publisher.is_none() {
+            runtime::warn(
+                "`fully_sharded` found no weight to shard, so every device holds the whole model: build its layers with \
+                 this crate's `nn::linear` and `nn::embedding`, or with the `candle-nn` stand-in",
+            );
+        }
+        Ok(wrapper)
     }
 }
 

@@ -79,6 +79,12 @@ impl From<runtime::Error> for Error {
     }
 }
 
+/// What follows [`OUT_OF_MEMORY`], unless a trainer knows better.
+const MEMORY_ADVICE: &str = "for the activations, use a smaller batch, `Recompute`, the trainer's `micro_batches`, or \
+                             `set_shares` to give it fewer rows, and for the weights and the optimizer's state, \
+                             `DataParallel::fully_sharded` and `offload`";
+const OUT_OF_MEMORY: &str = "; the device is out of memory: ";
+
 impl Error {
     /// The same error, as a failure of one replica.
     pub(crate) fn on_replica(self, index: usize, device: String) -> Self {
@@ -87,16 +93,23 @@ impl Error {
         }
         let mut message = self.to_string();
         if self.is_out_of_memory() {
-            message += "; the device is out of memory: for the activations, use a smaller batch, `Recompute`, the trainer's \
-                        `micro_batches`, or `set_shares` to give it fewer rows, and for the optimizer's state, `offload`";
+            message = message + OUT_OF_MEMORY + MEMORY_ADVICE;
         }
         Self::Replica { index, device, message }
     }
 
-    /// candle passes on the errors of the driver, cuBLAS and cuRAND only as text.
     pub(crate) fn is_out_of_memory(&self) -> bool {
-        let message = self.to_string();
-        ["OUT_OF_MEMORY", "ALLOC_FAILED", "ALLOCATION_FAILED"].iter().any(|code| message.contains(code))
+        runtime::is_out_of_memory(self)
+    }
+
+    /// If a replica ran out of memory, the same error with the `advice` for that rank in place of the usual one.
+    pub(crate) fn with_memory_advice(mut self, advice: impl FnOnce(usize) -> String) -> Self {
+        if let Self::Replica { index, message, .. } = &mut self
+            && let Some(cause) = message.strip_suffix(MEMORY_ADVICE)
+        {
+            *message = cause.to_string() + &advice(*index);
+        }
+        self
     }
 }
 

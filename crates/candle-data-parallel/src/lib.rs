@@ -30,6 +30,7 @@
 //! | see the whole batch inside a closure | [`collective`], [`SyncBatchNorm`] |
 //! | use layers with a right backward, and fine-tune | [`nn`], [`nn::Pretrained`], [`Recompute`] |
 //! | fine-tune a Llama, a Qwen or a Mistral | [`models::Decoder`] |
+//! | train a model that is larger than a GPU | [`DataParallel::fully_sharded`], [`TrainerBuilder::offload`] |
 //! | check that a closure may be split, and its gradients | [`DataParallel::verify`], [`DataParallel::check_gradients`] |
 //! | run the four steps yourself | [`scatter()`], [`replicate()`], [`parallel_apply()`], [`gather()`] |
 //!
@@ -49,6 +50,7 @@ mod data_parallel;
 pub mod devices;
 pub mod diagnose;
 mod error;
+mod fully_sharded;
 pub mod gather;
 mod gradient_check;
 mod group;

@@ -271,6 +271,7 @@ impl<M: Replicate> DataParallel<M> {
         input: I,
         f: impl Fn(&M, I::Shard) -> candle_core::Result<O> + Sync,
     ) -> Result<Verdict> {
+        self.replicas.replication.parameters.refuse_sharded("`verify`", "try a small model with `from_builder`")?;
         let dim = self.dim();
         // One replica would hide every fault that this looks for, so use the device twice.
         let twice = match self.devices() {

@@ -117,6 +117,9 @@ fn it_learns_alike_on_any_devices_and_its_export_is_the_tuned_model() -> Result<
     let shared = train(2, "--output shared --recompute")?;
     assert!((number(&shared, "\nheld-out loss ") - number(&alone, "\nheld-out loss ")).abs() < 2e-3, "{shared}");
 
+    let sharded = train(3, "--output sharded --sharded --offload --checkpoint run")?;
+    assert!((number(&sharded, "\nheld-out loss ") - number(&alone, "\nheld-out loss ")).abs() < 2e-3, "{sharded}");
+
     let adapted = train(2, "--output adapted --lora 4")?;
     assert!(number(&adapted, "\nheld-out loss ") < number(&adapted, "against ") / 2.0, "{adapted}");
     assert!(model.0.path().join("adapted/adapter/adapter_config.json").exists());

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device, Shape, Tensor};
+use layers::sharding::each_chunk;
 use safetensors::View;
 use safetensors::tensor::{Metadata, TensorInfo};
 
@@ -26,17 +28,27 @@ fn refusal(path: &Path, reason: impl ToString) -> Error {
     Error::Checkpoint { path: path.to_path_buf(), reason: reason.to_string() }
 }
 
-fn checksum_place(header: &[u8]) -> Option<std::ops::Range<usize>> {
+fn checksum_place(header: &[u8]) -> Option<Range<usize>> {
     let start = header.windows(CHECKSUM_KEY.len()).position(|window| window == CHECKSUM_KEY)? + CHECKSUM_KEY.len();
     Some(start..start + BLANK.len()).filter(|place| place.end <= header.len())
 }
 
-/// Writes CPU tensors beside `path`, and then renames the file over it.
-pub(crate) fn write(
-    path: &Path,
-    tensors: &BTreeMap<String, Tensor>,
-    mut fields: HashMap<String, String>,
-) -> Result<()> {
+/// One tensor on its way to a file.
+pub(crate) struct Entry {
+    pub dtype: DType,
+    pub shape: Shape,
+    /// Its elements in order, in tensors of any type and on any devices.
+    pub parts: Vec<Tensor>,
+}
+
+impl Entry {
+    pub fn whole(tensor: Tensor) -> Self {
+        Self { dtype: tensor.dtype(), shape: tensor.shape().clone(), parts: vec![tensor] }
+    }
+}
+
+/// Writes tensors beside `path`, and then renames the file over it.
+pub(crate) fn write(path: &Path, tensors: &BTreeMap<String, Entry>, mut fields: HashMap<String, String>) -> Result<()> {
     fields.extend(
         [("format", FORMAT), ("version", &VERSION.to_string()), ("crc32", BLANK)]
             .map(|(key, value)| (key.into(), value.into())),
@@ -45,18 +57,15 @@ pub(crate) fn write(
         .map_err(|error| refusal(path, format!("could not be written ({error}); any earlier file is unchanged")))
 }
 
-fn fill(mut file: &File, tensors: &BTreeMap<String, Tensor>, fields: HashMap<String, String>) -> io::Result<()> {
+fn fill(mut file: &File, tensors: &BTreeMap<String, Entry>, fields: HashMap<String, String>) -> io::Result<()> {
     // Widest type first, so that every tensor is aligned.
     let mut tensors: Vec<_> = tensors.iter().collect();
-    tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(Tensor::dtype(tensor).size_in_bytes()));
+    tensors.sort_by_key(|(_, entry)| std::cmp::Reverse(entry.dtype.size_in_bytes()));
     let mut end = 0;
-    let mut info = |tensor: &Tensor| {
-        end += tensor.data_len();
-        TensorInfo {
-            dtype: View::dtype(tensor),
-            shape: tensor.dims().to_vec(),
-            data_offsets: (end - tensor.data_len(), end),
-        }
+    let mut info = |Entry { dtype, shape, .. }: &Entry| {
+        let start = end;
+        end += shape.elem_count() * dtype.size_in_bytes();
+        TensorInfo { dtype: (*dtype).into(), shape: shape.dims().to_vec(), data_offsets: (start, end) }
     };
     let infos = tensors.iter().map(|(name, tensor)| (name.to_string(), info(tensor))).collect();
     let mut header = serde_json::to_vec(&Metadata::new(Some(fields), infos).map_err(io::Error::other)?)?;
@@ -77,7 +86,10 @@ fn fill(mut file: &File, tensors: &BTreeMap<String, Tensor>, fields: HashMap<Str
     };
     put(&(header.len() as u64).to_le_bytes())?;
     put(&header)?;
-    tensors.iter().try_for_each(|(_, tensor)| put(&tensor.data()))?;
+    for (_, Entry { dtype, parts, .. }) in tensors {
+        let write = |part| each_chunk(part, *dtype, &mut |chunk| Ok(put(&chunk.data())?));
+        parts.iter().try_for_each(write).map_err(io::Error::other)?;
+    }
     writer.flush()?;
     file.seek(SeekFrom::Start(
         PREFIX + checksum_place(&header).ok_or_else(|| io::Error::other("the header has no checksum"))?.start as u64,
@@ -188,15 +200,21 @@ impl Reader {
     }
 
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
-        let (Some(info), Some((dtype, shape))) = (self.metadata.info(name), self.describe(name)) else {
+        let shape = self.describe(name).map(|(_, shape)| shape).unwrap_or_default();
+        Ok(self.run(name, 0..shape.iter().product())?.reshape(shape)?)
+    }
+
+    /// Some of a tensor's elements, flat.
+    pub fn run(&self, name: &str, elements: Range<usize>) -> Result<Tensor> {
+        let (Some(info), Some((dtype, _))) = (self.metadata.info(name), self.describe(name)) else {
             return Err(self.refuse(format!("has no readable tensor `{name}`")));
         };
-        let (start, end) = info.data_offsets;
-        let mut bytes = vec![0; end - start];
+        let start = info.data_offsets.0 + elements.start * dtype.size_in_bytes();
+        let mut bytes = vec![0; elements.len() * dtype.size_in_bytes()];
         let read = (&self.file)
             .seek(SeekFrom::Start(self.data_start + start as u64))
             .and_then(|_| (&self.file).read_exact(&mut bytes));
         read.map_err(|error| self.refuse(format!("could not be read ({error})")))?;
-        Ok(Tensor::from_raw_buffer(&bytes, dtype, shape, &Device::Cpu)?)
+        Ok(Tensor::from_raw_buffer(&bytes, dtype, &[elements.len()], &Device::Cpu)?)
     }
 }

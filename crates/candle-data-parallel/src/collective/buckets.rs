@@ -86,6 +86,15 @@ pub struct Plan {
     pub overlaps: bool,
 }
 
+impl GradientOrder {
+    /// Whether a replica may wait for the others at a gradient, in the middle of these backwards. Doing so while another
+    /// waits at a closure's collective would be a deadlock.
+    pub fn allow_waits(all: &[Arc<Self>]) -> bool {
+        let waiting: Vec<_> = all.iter().filter(|order| order.collectives.is_some()).collect();
+        waiting.windows(2).all(|pair| pair[0].items == pair[1].items && pair[0].collectives == pair[1].collectives)
+    }
+}
+
 impl Segment {
     /// Its place in a tensor that holds its bucket.
     pub fn within(&self, bucket: &Tensor) -> Result<Tensor> {
@@ -194,11 +203,7 @@ impl Buckets {
         let (full_at, used) = self.full_at(all.iter().flat_map(|order| &order.items).copied());
         let mut order: Vec<usize> = (0..self.list.len()).filter(|&bucket| full_at[bucket].is_some()).collect();
         order.sort_by_key(|&bucket| full_at[bucket]);
-        // Waiting at a bucket while another replica waits at a closure's collective would be a deadlock.
-        let waiting: Vec<_> = all.iter().filter(|order| order.collectives.is_some()).collect();
-        let overlaps =
-            waiting.windows(2).all(|pair| pair[0].items == pair[1].items && pair[0].collectives == pair[1].collectives);
-        Ok(Plan { used: used.into(), order: order.into(), overlaps })
+        Ok(Plan { used: used.into(), order: order.into(), overlaps: GradientOrder::allow_waits(&all) })
     }
 }
 

@@ -101,6 +101,7 @@ impl<M: Replicate> DataParallel<M> {
         f: impl Fn(&M, I::Shard) -> candle_core::Result<L> + Sync,
     ) -> Result<GradientCheck> {
         let replication = &self.replicas.replication;
+        replication.parameters.refuse_sharded("`check_gradients`", "try a small model with `from_builder`")?;
         let _context = bind(&self.devices()[0]);
         let loss = || self.trial_loss(&input, &f);
         let value = || Ok(on_host(&loss()?)?.to_dtype(DType::F64)?.to_scalar::<f64>()?);

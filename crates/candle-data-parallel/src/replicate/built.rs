@@ -8,6 +8,7 @@ use autograd::Operation;
 use candle_core::{DType, Device, Module, Shape, Tensor, Var};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
+use layers::sharding::placeholder;
 use parking_lot::Mutex;
 
 use super::{Replicate, Replicator};
@@ -230,7 +231,7 @@ impl<T: Shareable> Built<T> {
     fn probe(&self) -> Result<(T, Vec<bool>)> {
         let mut held: Vec<Option<Weak<()>>> = vec![None; self.record.requests.len()];
         let stand_ins = self.record.with_tensors(|index, Request { name, tensor, .. }| {
-            if !tensor.is_variable() || is_buffer(name) {
+            if !tensor.is_variable() || is_buffer(name) || placeholder::weight_of(tensor).is_some() {
                 return Ok(tensor.clone());
             }
             let token = Arc::new(());

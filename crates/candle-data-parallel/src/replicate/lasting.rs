@@ -14,6 +14,7 @@ use super::replicator::{check_no_new_variable, survey};
 use super::{Fingerprint, Freshness, Instance, Parameters, Recipe, Replicate, Role, Weights, build_models, checksums};
 use crate::backward::ModelLeaves;
 use crate::error::Result;
+use crate::fully_sharded::Publisher;
 use crate::group::{DeviceGroup, GroupGuard};
 use crate::mode::Mode;
 use crate::split::Split;
@@ -31,6 +32,8 @@ pub(crate) struct Replication {
     pub leaves: Arc<ModelLeaves>,
     /// The trainers share it, so that one's steps are no outside change to another.
     pub fingerprint: Fingerprint,
+    /// For the calls of a fully sharded model.
+    pub publisher: Option<Publisher>,
     last_look: LastLook,
     /// The parameters of each live trainer.
     claims: Mutex<Vec<Weak<HashSet<usize>>>>,
@@ -138,6 +141,7 @@ impl<M: Replicate> LastingReplicas<M> {
             leaves: Arc::new(ModelLeaves { unreached, ..parameters.leaves(&weights) }),
             shares: Mutex::new(vec![1.0; group.devices.len()]),
             fingerprint: Fingerprint::default(),
+            publisher: Publisher::of(&parameters.sharded, &group.devices, None),
             last_look: LastLook::default(),
             claims: Mutex::default(),
             holds: AtomicUsize::new(0),
@@ -183,7 +187,8 @@ impl<M: Replicate> LastingReplicas<M> {
         originals: &[Arc<Instance<M>>],
         untrained: &[usize],
     ) -> Result<Vec<Arc<Instance<M>>>> {
-        let views: Vec<_> = originals.iter().map(|own| Arc::new(own.weights.with_detached(untrained))).collect();
+        let views = originals.iter().map(|own| own.weights.with_detached(untrained).map(Arc::new));
+        let views = views.collect::<Result<Vec<_>>>()?;
         let models = self.models_like(guard, originals, &views)?;
         let weights: Vec<_> = originals.iter().map(|own| own.weights.clone()).collect();
         Ok(self.keep_in_step(Instance::all(&weights, models)))

@@ -103,7 +103,7 @@ impl<M> std::fmt::Debug for Replicas<M> {
 pub fn replicate<M: Replicate>(model: &M, devices: &[Device]) -> Result<Replicas<M>> {
     let group = DeviceGroup::new(devices::assign(devices.iter().cloned())?);
     let parameters = replicator::survey(model, group.primary())?;
-
+    parameters.refuse_sharded("`replicate`", "build it with `Pretrained::builder`, from weights of its own")?;
     let (weights, models) = group.enter(|guard| {
         let recipe = Recipe { private: (0..parameters.list.len()).collect(), is_standalone: true, ..Recipe::default() };
         let weights = parameters.copy_to(guard, &recipe, Freshness::Held)?;

@@ -1,13 +1,16 @@
 //! The distinct tensors of a model, and what each one is to the engine.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use candle_core::{DType, Device, Tensor, TensorId};
+use layers::sharding::placeholder;
 use parking_lot::Mutex;
 use runtime::{Route, label, transfer};
 
 use crate::error::{Result, invalid};
+use crate::fully_sharded::ShardedWeights;
 use autograd::memory_of;
 
 /// In a mask, any value from here down stands for minus infinity, however it is rounded.
@@ -25,6 +28,8 @@ pub(crate) enum Role {
     /// A detached view of a variable, which changes with it.
     View,
     Frozen,
+    /// A placeholder, which has no values. Its weight may train or be frozen.
+    Sharded,
 }
 
 /// How a model's buffer follows those of its replicas, after a call or a step.
@@ -75,6 +80,8 @@ impl Parameter {
 
 pub(crate) struct Parameters {
     pub list: Vec<Parameter>,
+    /// Those whose role is [`Role::Sharded`].
+    pub sharded: Arc<ShardedWeights>,
     /// The model's own handle of the primary.
     pub device: Device,
     /// Whether a new replica comes from a `build` function, and not from the model as it is.
@@ -115,6 +122,7 @@ impl Survey {
                 names.iter().cloned().chain(numbered).find(|name| !self.names.contains(name)).unwrap_or_default();
             self.names.insert(name.clone());
             let role = match (tensor.is_variable(), tensor.track_op()) {
+                (true, _) if placeholder::weight_of(tensor).is_some() => Role::Sharded,
                 (true, _) => Role::Variable,
                 (false, true) => Role::Derived,
                 (false, false) => Role::Frozen,
@@ -198,7 +206,11 @@ impl Parameters {
             }
         }
         let versions = Mutex::new(vec![1; survey.list.len()]);
+        let sharded = survey.list.iter().enumerate().filter(|(_, parameter)| parameter.role == Role::Sharded);
+        let sharded =
+            sharded.filter_map(|(index, parameter)| Some((index, placeholder::weight_of(&parameter.source)?)));
         Ok(Self {
+            sharded: Arc::new(sharded.collect()),
             list: survey.list,
             device,
             is_rebuilt: survey.is_rebuilt,
@@ -206,6 +218,22 @@ impl Parameters {
             bytes_sent: AtomicU64::new(0),
             frozen_digests: Mutex::default(),
         })
+    }
+
+    /// The variables, and the sharded weights that are not frozen for good.
+    pub fn variables(&self) -> impl Iterator<Item = (usize, &Parameter)> {
+        let is_variable = |(index, parameter): &(usize, &Parameter)| {
+            parameter.role == Role::Variable || self.sharded.get(index).is_some_and(|weight| weight.trains)
+        };
+        self.list.iter().enumerate().filter(is_variable)
+    }
+
+    /// For `what` needs whole weights, or whole gradients.
+    pub fn refuse_sharded(&self, what: &str, fix: &str) -> Result<()> {
+        if let Some(weight) = self.sharded.values().next() {
+            invalid!("{what} needs whole weights, and this model's are fully sharded, as `{}` is: {fix}", weight.name);
+        }
+        Ok(())
     }
 
     /// The parameter of each of the model's own tensors.

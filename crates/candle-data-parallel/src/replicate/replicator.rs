@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use candle_core::{DType, Device, Tensor, TensorId, Var};
+use layers::sharding::placeholder;
 use runtime::{bind, label};
 
 use super::parameters::Survey;
@@ -176,7 +177,7 @@ impl<'a> Replicator<'a> {
                 Ok(if *tracks || parameter.needs_var || parameter.role == Role::Buffer {
                     tensor.clone()
                 } else {
-                    tensor.detach()
+                    placeholder::constant(tensor)?
                 })
             }
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::{DType, Device, Tensor, TensorId};
+use layers::sharding::placeholder;
 use parking_lot::Mutex;
 use runtime::{empty, variable};
 
@@ -13,6 +14,7 @@ use super::{BufferMerge, Parameter, Parameters, Role};
 use crate::backward::{Leaves, ModelLeaves, Origin, as_computed};
 use crate::collective::{Buckets, Receivers, Sizing, broadcast};
 use crate::error::Result;
+use crate::fully_sharded::Gatherer;
 use crate::group::{Communicator, GroupGuard, phase};
 use crate::unreached::Unreached;
 
@@ -64,6 +66,8 @@ pub(crate) struct Weights {
     /// Those that are buffers.
     pub buffers: Vec<(BufferMerge, Tensor)>,
     pub leaves: Arc<Leaves>,
+    /// For the placeholders among the tensors.
+    pub gatherer: Arc<Gatherer>,
     /// The version of each copy's values, or 0 if they may be stale.
     versions: Mutex<Vec<u64>>,
     /// Whether the copies equal the model at the [last look](super::changes::LastLook), and nothing has written them since.
@@ -78,19 +82,27 @@ impl Weights {
         let mut is_copy = Vec::new();
         let mut leaves = Leaves::new();
         let mut versions = vec![0; parameters.list.len()];
+        let gatherer = Arc::new(Gatherer::new(communicator.rank, device));
         for (index, parameter) in parameters.list.iter().enumerate() {
             let source = &parameter.source;
             let role = parameter.role;
             let dtype = recipe.dtypes.get(index).copied().unwrap_or(source.dtype());
             let can_share =
                 device.same_device(source.device()) && dtype == source.dtype() && !recipe.private.contains(&index);
-            let copies = role == Role::Buffer || (role != Role::Indirect && !can_share);
+            let copies = role == Role::Buffer || (!matches!(role, Role::Indirect | Role::Sharded) && !can_share);
             let is_tracked = matches!(role, Role::Variable | Role::Buffer | Role::Derived);
             let lender = recipe.lenders.get(communicator.rank).filter(|lender| {
                 role == Role::Frozen && lender.is_copy[index] && lender.tensors[index].dtype() == dtype
             });
             let leaf = match (copies, is_tracked) {
-                (false, _) => source.clone(),
+                (false, _) => match parameters.sharded.get(&index) {
+                    Some(weight) => {
+                        let gatherer = gatherer.clone();
+                        let gather = move || gatherer.gather(index)?.to_dtype(dtype);
+                        placeholder::new(weight.clone(), dtype, device, Some(Box::new(gather)))?
+                    }
+                    None => source.clone(),
+                },
                 (true, false) => match lender {
                     Some(lender) => {
                         versions[index] = lender.versions.lock()[index];
@@ -123,26 +135,29 @@ impl Weights {
             versions: Mutex::new(versions),
             is_as_last_seen: false.into(),
             leaves: Arc::new(leaves),
+            gatherer,
             tensors,
             is_copy,
         })
     }
 
     /// The same memory, through tensors that build no graph for these `parameters`.
-    pub fn with_detached(&self, parameters: &[usize]) -> Self {
+    pub fn with_detached(&self, parameters: &[usize]) -> Result<Self> {
         let mut tensors = self.tensors.clone();
-        parameters.iter().for_each(|&index| tensors[index] = tensors[index].detach());
-
-        Self {
+        for &index in parameters {
+            tensors[index] = placeholder::constant(&tensors[index])?;
+        }
+        Ok(Self {
             device: self.device.clone(),
             is_copy: self.is_copy.clone(),
             buffers: self.buffers.clone(),
             leaves: self.leaves.clone(),
+            gatherer: self.gatherer.clone(),
             versions: Mutex::default(),
             is_as_last_seen: false.into(),
             tensors,
             ..*self
-        }
+        })
     }
 
     /// The parameter of each of these tensors.

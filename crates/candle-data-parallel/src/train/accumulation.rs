@@ -11,8 +11,10 @@ use super::commit::Proposal;
 use super::loss::Normalizer;
 use super::shard::Gradients;
 use super::strategy::Reduction;
+use crate::backward::Pass;
 use crate::collective::GradientOrder;
 use crate::error::Result;
+use crate::fully_sharded::ReduceScatter;
 use crate::gather::Weigher;
 use crate::replicate::Buffers;
 
@@ -88,17 +90,35 @@ fn wide_sum(earlier: Tensor, gradient: Tensor) -> Result<Tensor> {
 }
 
 /// Adds up one replica's gradients, and passes them on during the last backward of a step.
-pub(super) struct Accumulator {
+pub(super) struct Accumulator<'a> {
+    /// For a sharded weight: this rank's part of the sum over all ranks.
     pub sums: Gradients,
+    /// For a fully sharded model, whose gradients travel in every backward.
+    pub reduce_scatter: Option<ReduceScatter<'a>>,
     pub reduction: Option<Box<dyn Reduction>>,
     /// The trained variables that have had a gradient.
     pub used: Vec<usize>,
 }
 
-impl Accumulator {
-    pub fn put(&mut self, trained: usize, gradient: Option<Tensor>) -> Result<()> {
-        self.used.extend(gradient.as_ref().map(|_| trained));
-        let total = match (self.sums[trained].take(), gradient.as_ref().map(flat).transpose()?) {
+impl Accumulator<'_> {
+    /// Runs one micro-batch's backward.
+    pub fn add(&mut self, pass: Pass) -> Result<()> {
+        self.reduce_scatter.as_mut().map(|sharded| sharded.begin_round(&pass.order)).transpose()?;
+        pass.run(false, |trained, gradient| {
+            self.used.extend(gradient.as_ref().map(|_| trained));
+            let gradient = gradient.as_ref().map(flat).transpose()?;
+            match &mut self.reduce_scatter {
+                Some(sharded) if sharded.is_sharded(trained) => sharded.put(trained, gradient, &mut self.sums),
+                _ => self.put(trained, gradient),
+            }
+        })?;
+        self.reduce_scatter.as_mut().map_or(Ok(()), |sharded| sharded.end_round(&mut self.sums))
+    }
+
+    fn put(&mut self, trained: usize, gradient: Option<Tensor>) -> Result<()> {
+        let is_sharded = self.reduce_scatter.as_ref().is_some_and(|sharded| sharded.is_sharded(trained));
+        let total = match (self.sums[trained].take(), gradient) {
+            (earlier, _) if is_sharded => earlier,
             (Some(earlier), Some(gradient)) => Some(wide_sum(earlier, gradient)?),
             // A reduction may overwrite what it is given.
             (Some(earlier), None) => Some(earlier.force_contiguous()?),

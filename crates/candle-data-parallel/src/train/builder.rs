@@ -8,14 +8,17 @@ use candle_nn::{ParamsAdamW, VarMap};
 use super::Trainer;
 use super::average_names::checked_averages;
 use super::context::Setup;
+use super::memory::Needs;
 use super::models::Models;
 use super::rates::LearningRates;
 use super::settings::{Settings, Variables};
+use super::sharding;
 use super::state::State;
 use super::stored::Seed;
 use super::strategy::{Choice, Copies, DiLoCo};
 use super::tables::TableCheck;
 use crate::error::{Result, invalid};
+use crate::fully_sharded::{Outboxes, Publisher, Training};
 use crate::group::GroupGuard;
 use crate::optim::{AdamW, Sgd, UpdateRule};
 use crate::replicate::{Instance, LastingReplicas, Recipe};
@@ -164,6 +167,8 @@ impl<M: Replicate> TrainerBuilder<M> {
 
     /// Keeps the optimizer's state, and its own full-precision weights, in pinned host memory. The update still runs on
     /// the GPUs, and reads them across the link. The results are the same, bit for bit. On the CPU it changes nothing.
+    ///
+    /// The weights of a [fully sharded](DataParallel::fully_sharded) model move there too, and stay after this trainer.
     pub fn offload(mut self) -> Self {
         self.settings.offloads = true;
         self
@@ -198,12 +203,16 @@ impl<M: Replicate> TrainerBuilder<M> {
     pub fn build(mut self) -> Result<Trainer<M>> {
         let replication = self.replicas.replication.clone();
         let parameters = &replication.parameters;
+        sharding::check_settings(&self.settings, parameters)?;
         let choice = self.settings.strategy.take();
-        let choice = choice.unwrap_or_else(|| Choice::synchronous(&replication.group, self.settings.always_shards));
+        let choice = choice.unwrap_or_else(|| Choice::synchronous(&replication, self.settings.always_shards));
         let schedules = std::mem::take(&mut self.settings.schedules);
         let settings = &self.settings;
         let rules = settings.checked_rules()?;
         let trained = settings.checked_variables(parameters)?;
+        sharding::check_rules(&rules, &trained, parameters)?;
+        let devices = &replication.group.devices;
+        let needs = Needs::of(settings, &rules, &trained, parameters, devices);
         let (averages, named_averages) = checked_averages(settings, parameters, &trained)?;
         let mut trained_index = vec![None; parameters.list.len()];
         trained.iter().enumerate().for_each(|(index, trained)| trained_index[trained.parameter] = Some(index));
@@ -215,7 +224,11 @@ impl<M: Replicate> TrainerBuilder<M> {
             .filter(|_| choice.copies != Copies::None)
             .chain(views)
             .collect();
-        replication.group.enter(|guard| {
+        let started = replication.group.enter(|guard| {
+            if settings.offloads && !parameters.sharded.is_empty() {
+                sharding::check_can_offload(&replication)?;
+                runtime::synchronize(devices)?;
+            }
             let cast = settings.compute_dtype.map(|dtype| Recipe::computing_in(parameters, dtype)).transpose()?;
             let recipe =
                 Recipe { private, lenders: self.replicas.replication.weights.clone(), ..cast.unwrap_or_default() };
@@ -223,6 +236,7 @@ impl<M: Replicate> TrainerBuilder<M> {
                 guard.group.run_wide(|| replication.fingerprint.accept(parameters, None))?;
             }
             let instances = self.instances(guard, choice.copies, &recipe)?;
+            let training = Training { compute_dtype: recipe.dtype, offloads: settings.offloads };
             let setup = Arc::new(Setup {
                 replication: replication.clone(),
                 weights: instances.iter().map(|instance| instance.weights.clone()).collect(),
@@ -231,6 +245,8 @@ impl<M: Replicate> TrainerBuilder<M> {
                 micro_batches: settings.micro_batches.unwrap_or(1),
                 compute_dtype: recipe.dtype,
                 offloads: settings.offloads,
+                publisher: Publisher::of(&parameters.sharded, devices, Some(training)),
+                outboxes: devices.iter().map(|_| Outboxes::default()).collect(),
                 built: Serial::now()?,
                 rebuilt: Default::default(),
                 named: settings.named(parameters).into_iter().chain(named_averages).collect(),
@@ -244,14 +260,18 @@ impl<M: Replicate> TrainerBuilder<M> {
                 averages,
             });
             let models = Models::new(guard, self.replicas.clone(), instances, &setup)?;
+            // This puts the parts where they will stay, for the strategy to find.
+            setup.publisher.as_ref().map(|publisher| publisher.publish(guard)).transpose()?;
             let strategy = (choice.start)(guard, &setup)?;
             let rates = LearningRates::new(&setup, schedules);
             let seed = Seed {
                 value: settings.seed.unwrap_or_else(|| replication.next_seed()),
                 seeds_gpus: settings.seed.is_some(),
             };
-            Ok(Trainer { state: State::new(setup, strategy, rates, seed)?, saving: Default::default(), models })
-        })
+            Ok((State::new(setup, strategy, rates, seed)?, models))
+        });
+        let (state, models) = started.map_err(|error| error.with_memory_advice(|rank| needs.advice(rank, false)))?;
+        Ok(Trainer { state, saving: Default::default(), models, needs })
     }
 }
 

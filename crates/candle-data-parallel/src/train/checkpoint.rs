@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use candle_core::{DType, Device, Shape, Tensor};
+use layers::sharding::placeholder;
 use runtime::{MAX_DEVICES, Route, Stream, copy_into, empty, transfer};
 use serde_json::{Value, json};
 
@@ -13,7 +14,8 @@ use super::decision::Decision;
 use super::shard::{Piece, fill_master};
 use super::stored::{EXTRA, Progress, Saved, Snapshot, outer_weights_name, state_name};
 use super::strategy::Strategy;
-use crate::checkpoint::Reader;
+use super::streamed;
+use crate::checkpoint::{Entry, Reader};
 use crate::error::{Result, invalid};
 
 /// The tensors of a trainer that a checkpoint holds. The devices must be idle.
@@ -55,10 +57,12 @@ impl Contents<'_> {
         if self.stored_shape(piece, values).1 { piece.within(whole) } else { Ok(whole.clone()) }
     }
 
-    /// Every shard's tensors that a checkpoint holds, each with its name there and its piece.
-    fn stored(&self) -> impl Iterator<Item = (String, &Piece, &Tensor)> {
+    /// Every shard's tensors that a checkpoint holds, each with its name there and its piece: those of the weights that
+    /// `are_sharded`, or those of the others.
+    fn stored(&self, are_sharded: bool) -> impl Iterator<Item = (String, &Piece, &Tensor)> {
         let shards = self.strategy.shards().iter().enumerate();
-        shards.flat_map(|(rank, shard)| shard.pieces.iter().map(move |piece| (rank, piece))).flat_map(
+        let pieces = shards.flat_map(|(rank, shard)| shard.pieces.iter().map(move |piece| (rank, piece)));
+        pieces.filter(move |(_, piece)| self.setup.sharded(piece.trained).is_some() == are_sharded).flat_map(
             |(rank, piece)| {
                 let island = (self.strategy.islands() > 0).then_some(rank);
                 let name = &self.setup.trained[piece.trained].name;
@@ -76,7 +80,7 @@ impl Contents<'_> {
         let versions = self.setup.replication.parameters.versions();
         let islands = self.strategy.islands();
         let mut tensors = HashMap::new();
-        for (name, piece, values) in self.stored() {
+        for (name, piece, values) in self.stored(false) {
             let parameter = self.setup.trained[piece.trained].parameter;
             let shape = self.stored_shape(piece, values).0;
             let whole = tensors.remove(&name).map_or_else(|| empty(shape, values.dtype(), &Device::Cpu), Ok)?;
@@ -99,7 +103,7 @@ impl Contents<'_> {
                 counts[island][piece.trained] = applied[island] - shard.missed.lock().of(piece.trained)?;
             }
         }
-        Ok(Saved { tensors, progress, applied, counts, inner_steps: 0, has_worked: Vec::new() })
+        Ok(Saved { tensors, file: None, progress, applied, counts, inner_steps: 0, has_worked: Vec::new() })
     }
 
     /// The copied `shards` with everything else. If it `outlasts` the next step, it shares no memory with a model on the CPU.
@@ -118,8 +122,14 @@ impl Contents<'_> {
             Ok((name, if outlasts && tensor.device().is_cpu() { tensor.detach().force_contiguous()? } else { tensor }))
         };
         let shared = self.named().cloned().chain(extras).map(own).collect::<Result<Vec<_>>>()?;
-        for (name, tensor) in shared.into_iter().chain(state) {
-            if tensors.insert(name.clone(), to_host(&tensor)?).is_some() {
+        let entry = |(name, tensor): (String, Tensor)| {
+            let sharded = streamed::weight_entry(self.setup, &tensor);
+            Result::Ok((name, sharded.map_or_else(|| to_host(&tensor).map(Entry::whole), Ok)?))
+        };
+        let sharded_state = streamed::state_entries(self.setup, self.stored(true));
+        for named in shared.into_iter().chain(state).map(entry).chain(sharded_state.into_iter().map(Ok)) {
+            let (name, entry) = named?;
+            if tensors.insert(name.clone(), entry).is_some() {
                 invalid!("two tensors of the checkpoint would be called `{name}`: rename the variable or the extra")
             }
         }
@@ -240,31 +250,65 @@ impl Contents<'_> {
         }
     }
 
-    /// Reads and checks the whole file, and fits it to this trainer's shards.
+    /// Checks the whole file, reads all but the tensors of sharded weights, and fits it to this trainer's shards.
     pub fn read(&self, path: &Path) -> Result<Saved> {
         let reader = Reader::open(path)?;
         let islands = self.check(&reader)?;
         let read = |name: String| reader.tensor(&name).map(|tensor| (name, tensor));
         let progress = Progress::read(&reader)?;
         let applied = reader.list("applied", |count| count.as_u64().map(|count| count as usize))?;
+        let placeholders = self.named().filter(|(_, tensor)| placeholder::weight_of(tensor).is_some());
+        let sharded: BTreeSet<String> =
+            placeholders.map(|(name, _)| name.clone()).chain(self.stored(true).map(|(name, ..)| name)).collect();
         let mut saved = Saved {
+            file: None,
             counts: self.counts(&reader, &applied, &progress)?,
             progress,
             applied,
             inner_steps: if islands > 0 { reader.field("inner_step")? } else { 0 },
             has_worked: if islands > 0 { reader.list("has_worked", Value::as_bool)? } else { Vec::new() },
-            tensors: reader.names().into_iter().map(read).collect::<Result<_>>()?,
+            tensors: reader
+                .names()
+                .into_iter()
+                .filter(|name| !sharded.contains(name))
+                .map(read)
+                .collect::<Result<_>>()?,
         };
         if saved.applied.len() != islands.max(1) || saved.has_worked.len() != islands {
             return Err(reader.refuse("is damaged: its lists do not have one entry for each island"));
         }
         let expected = self.expected(islands);
-        for (name, source) in self.migrations(&reader, islands) {
+        for (name, source) in self.migrations(&reader, islands).into_iter().filter(|(name, _)| !sharded.contains(name))
+        {
             let tensor = saved.tensors[&source].to_dtype(expected[&name].0)?;
             saved.tensors.insert(name, tensor);
         }
         self.strategy.fit(self.setup, &mut saved)?;
-        Ok(saved)
+        Ok(Saved { file: Some(reader), ..saved })
+    }
+
+    /// Whether only another live trainer trains this parameter.
+    fn is_anothers(&self, parameter: usize) -> bool {
+        !self.setup.claim.contains(&parameter) && self.setup.replication.is_claimed(parameter)
+    }
+
+    /// Restores the sharded weights, and their state.
+    pub fn restore_sharded(&self, saved: &Saved) -> Result<()> {
+        let parameters = &self.setup.replication.parameters;
+        let Some(file) = saved.file.as_ref().filter(|_| !parameters.sharded.is_empty()) else { return Ok(()) };
+        parameters.changed(parameters.sharded.iter().filter(|(_, weight)| weight.trains).map(|(index, _)| *index));
+        let migrations = self.migrations(file, 0);
+        for (name, piece, values) in self.stored(true) {
+            streamed::restore_state(piece, values, file, migrations.get(&name).unwrap_or(&name))?;
+        }
+        let ids = parameters.ids();
+        for (name, tensor) in self.named() {
+            let parameter = ids.get(&tensor.id()).filter(|&&parameter| !self.is_anothers(parameter));
+            if let Some(weight) = parameter.and_then(|parameter| parameters.sharded.get(parameter)) {
+                streamed::restore_weight(self.setup, weight, file, name)?;
+            }
+        }
+        Ok(())
     }
 
     /// Gives the parameters that this has changed, if nothing else has changed any. Another trainer's round of local
@@ -274,9 +318,10 @@ impl Contents<'_> {
         let is_unchanged = replication.fingerprint.matches(&replication.parameters)?;
         let ids = replication.parameters.ids();
         let bytes = |tensor: &Tensor| safetensors::View::data(tensor).into_owned();
-        let is_anothers =
-            |parameter: &usize| !self.setup.claim.contains(parameter) && replication.is_claimed(*parameter);
-        let restored = || self.named().filter(|(_, tensor)| !ids.get(&tensor.id()).is_some_and(is_anothers));
+        let is_left = |tensor: &Tensor| {
+            placeholder::weight_of(tensor).is_some() || ids.get(&tensor.id()).is_some_and(|&one| self.is_anothers(one))
+        };
+        let restored = || self.named().filter(|(_, tensor)| !is_left(tensor));
         let mut changed = Vec::new();
         for (name, tensor) in restored() {
             let Some(&parameter) = ids.get(&tensor.id()) else { continue };
@@ -290,7 +335,7 @@ impl Contents<'_> {
     }
 
     pub fn restore_shards(&self, saved: &Saved, route: Route) -> Result<()> {
-        for (name, piece, values) in self.stored() {
+        for (name, piece, values) in self.stored(false) {
             copy_into(values, &self.place_of(piece, values, &saved.tensors[&name])?, route)?;
         }
         for (rank, shard) in self.strategy.shards().iter().enumerate() {

@@ -5,10 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
+use layers::sharding::ShardedWeight;
 use parking_lot::Mutex;
 
 use super::tables::TableCheck;
 use crate::error::Result;
+use crate::fully_sharded::{Outboxes, Published, Publisher};
 use crate::optim::UpdateRule;
 use crate::replicate::{Digests, Replication, Weights};
 use autograd::Serial;
@@ -66,6 +68,10 @@ pub(super) struct Setup {
     pub compute_dtype: Option<DType>,
     /// Whether the optimizer's state and master copies lie in host memory.
     pub offloads: bool,
+    /// For a fully sharded model.
+    pub publisher: Option<Publisher>,
+    /// By rank, for the gradients of such a model. They drop after the publisher, which waits for the devices.
+    pub outboxes: Vec<Outboxes>,
     /// Every tensor that `build` made for these replicas is older than this.
     pub built: Serial,
     /// Or it is from this span, in which they were last built again with fewer variables.
@@ -73,9 +79,13 @@ pub(super) struct Setup {
 }
 
 impl Setup {
-    /// The model's own tensor of a trained variable.
+    /// The model's own tensor of a trained variable, which has no values if that is [sharded](Self::sharded).
     pub fn variable(&self, trained: usize) -> &Tensor {
         &self.replication.parameters.list[self.trained[trained].parameter].source
+    }
+
+    pub fn sharded(&self, trained: usize) -> Option<&ShardedWeight> {
+        self.replication.parameters.sharded.get(&self.trained[trained].parameter).map(|weight| &**weight)
     }
 
     pub fn variables(&self) -> impl Iterator<Item = &Tensor> {
@@ -100,6 +110,11 @@ impl Setup {
     /// Their indices among the model's parameters.
     pub fn trained_parameters(&self) -> impl Iterator<Item = usize> {
         self.trained.iter().map(|trained| trained.parameter)
+    }
+
+    /// Those of them whose values the model holds.
+    pub fn whole_parameters(&self) -> impl Iterator<Item = usize> {
+        self.trained_parameters().filter(|parameter| !self.replication.parameters.sharded.contains_key(parameter))
     }
 
     /// A replica's flat copy of a trained variable, unless it uses the model's own.
@@ -135,6 +150,8 @@ impl Setup {
 
 pub(super) struct StepContext {
     pub setup: Arc<Setup>,
+    /// For a fully sharded model.
+    pub published: Option<Arc<Published>>,
     /// By trained variable.
     pub learning_rates: Vec<f64>,
     pub is_frozen: Arc<[bool]>,

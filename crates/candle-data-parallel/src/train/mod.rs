@@ -16,16 +16,19 @@ mod decision;
 mod inputs;
 mod loss;
 mod loss_scale;
+mod memory;
 mod models;
 mod rates;
 mod replica;
 mod saving;
 mod settings;
 mod shard;
+mod sharding;
 mod state;
 mod status;
 mod stored;
 mod strategy;
+mod streamed;
 mod tables;
 mod untrained;
 mod whole;
@@ -40,6 +43,7 @@ use parking_lot::Mutex;
 pub use self::builder::TrainerBuilder;
 pub use self::loss::Loss;
 pub(crate) use self::loss::check_loss;
+use self::memory::Needs;
 use self::models::Models;
 pub use self::saving::Saving;
 use self::saving::{Underway, after_earlier};
@@ -67,6 +71,7 @@ pub struct Trainer<M> {
     state: State,
     saving: Mutex<Option<Underway>>,
     models: Models<M>,
+    needs: Needs,
 }
 
 impl<M: Replicate> Trainer<M> {
@@ -113,7 +118,8 @@ impl<M: Replicate> Trainer<M> {
         let instances = &self.models.running;
         let outcome = self.state.enter(|state, guard| state.step(guard, instances, &input, updates, &f));
         // The devices are idle after an error, and `steps` must not count what they dropped.
-        outcome.inspect_err(|_| drop(self.state.status.drain()))
+        let outcome = outcome.inspect_err(|_| drop(self.state.status.drain()));
+        outcome.map_err(|error| error.with_memory_advice(|rank| self.needs.advice(rank, true)))
     }
 
     /// Sets the learning rate of later steps. Under DiLoCo, this is the inner one. It is that of `optimizer`,
@@ -214,12 +220,16 @@ impl<M: Replicate> Trainer<M> {
     }
 
     /// As [`save_with`](Self::save_with), but it returns once everything is in host memory, and a thread writes the file.
-    /// It first waits for any earlier save.
+    /// It first waits for any earlier save. A fully sharded model is never all in host memory, so its file is written first.
     pub fn save_in_background(&self, path: impl AsRef<Path>, extras: &HashMap<String, Tensor>) -> Result<Saving> {
         let earlier = self.finish_saving();
+        let group = &self.state.setup.replication.group;
         let start = || {
-            let snapshot =
-                self.state.setup.replication.group.enter(|guard| self.state.snapshot(guard, extras, true))?;
+            if self.state.setup.publisher.is_some() {
+                let written = group.enter(|guard| self.state.snapshot(guard, extras, false)?.write(path.as_ref()));
+                return written.map(|()| Saving::finished());
+            }
+            let snapshot = group.enter(|guard| self.state.snapshot(guard, extras, true))?;
             let (saving, underway) = Saving::start(snapshot, path.as_ref().into())?;
             *self.saving.lock() = Some(underway);
             Ok(saving)

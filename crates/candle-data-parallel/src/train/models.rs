@@ -35,7 +35,9 @@ impl<M: Replicate> Models<M> {
     /// be, backward still leaves them out.
     pub fn without(&self, guard: &GroupGuard<'_>, setup: &Setup, is_frozen: &[bool]) -> Result<Instances<M>> {
         // A field of the type `Var` cannot be detached.
-        let detachable = setup.replication.parameters.learning().filter(|(_, variable)| !variable.needs_var);
+        let parameters = &setup.replication.parameters;
+        let sharded = parameters.variables().filter(|(index, _)| parameters.sharded.contains_key(index));
+        let detachable = parameters.learning().filter(|(_, variable)| !variable.needs_var).chain(sharded);
         let is_constant = |&index: &usize| setup.trained_index[index].is_none_or(|trained| is_frozen[trained]);
         let constants: Vec<_> = detachable.map(|(index, _)| index).filter(is_constant).collect();
         if constants.is_empty() || !self.replicas.can_add_instances() {

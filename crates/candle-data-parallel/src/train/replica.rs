@@ -14,7 +14,8 @@ use super::loss::{Loss, Normalizer, check_loss};
 use super::strategy::Strategy;
 use crate::backward::{Pass, ReplicaGraph};
 use crate::error::{Result, invalid};
-use crate::gather::{CrossEntropies, Gather, Joiner, Sum, Weigher, Weighted, detach, or_equal};
+use crate::fully_sharded::ReduceScatter;
+use crate::gather::{CrossEntropies, Gather, Joiner, Sum, Weigher, Weighted, check_placeholders, detach, or_equal};
 use crate::group::{BatchScope, Communicator, phase};
 use crate::mode::Mode;
 use crate::parallel_apply::{Applied, apply};
@@ -55,8 +56,7 @@ pub(super) struct ReplicaStep<'a> {
 }
 
 impl ReplicaStep<'_> {
-    /// Forward and backward for each micro-batch. A rank with fewer than the others, or none, still goes through
-    /// every round, because the rounds end in collectives.
+    /// Runs the micro-batches, and then proposes a step or keeps the gradients.
     pub fn run<M: Replicate, S, L: Loss, O: Gather>(
         &self,
         instance: &Instance<M>,
@@ -64,17 +64,56 @@ impl ReplicaStep<'_> {
         f: impl Fn(&M, S) -> candle_core::Result<(L, O)>,
     ) -> Result<Outcome<O>> {
         let Self { step, strategy, earlier, communicator } = *self;
-        let group = &step.setup.replication.group;
-        let rank = communicator.rank;
-        strategy.prepare(rank)?;
-        let initial_buffers = (shards.len() > 1).then(|| Buffers::read(&instance.weights, 0)).transpose()?;
-        let mut shards = shards.into_iter();
-        let kept = earlier.kept.get(rank).cloned().unwrap_or_else(|| Kept::nothing(step.setup.trained.len()));
-        let Kept { sums, mut normalizer, mut weigher, .. } = kept;
-        let mut accumulator = Accumulator { sums, reduction: None, used: Vec::new() };
+        let Communicator { rank, device, .. } = communicator;
+        strategy.prepare(*rank)?;
+        let mut kept = earlier.kept.get(*rank).cloned().unwrap_or_else(|| Kept::nothing(step.setup.trained.len()));
+        let sums = std::mem::take(&mut kept.sums);
+        let mut accumulator = Accumulator { sums, reduce_scatter: None, reduction: None, used: Vec::new() };
         let loss_scale = step.loss_scale.unwrap_or(1.0);
         accumulator.scale(loss_scale / kept.loss_scale)?;
-        let mut outcome = Outcome { micro_batches: Vec::new(), used: Vec::new(), proposal: None, kept: None };
+        let micro_batches = match &step.published {
+            None => self.run_rounds(instance, shards, f, &mut accumulator, &mut kept)?,
+            Some(published) => {
+                let shard = &strategy.shards()[*rank];
+                let flags @ [of_weights, of_gradients] = [shard.mismatch_of_used_weights(step), &shard.mismatches[0]];
+                let weights = (0..step.setup.trained.len()).map(|trained| step.setup.sharded(trained)).collect();
+                let outboxes = &step.setup.outboxes[*rank];
+                accumulator.reduce_scatter =
+                    Some(ReduceScatter::new(communicator, published, outboxes, weights, of_gradients));
+                let rounds = || self.run_rounds(instance, shards, f, &mut accumulator, &mut kept);
+                let micro_batches = instance.weights.gatherer.during(published, of_weights, rounds)?;
+                // A step's decision drops damaged gradients. Nothing would drop those that are kept.
+                published.report(device, &flags, !step.updates).map(|()| micro_batches)?
+            }
+        };
+
+        let _phase = phase!(step.setup.replication.group, "reduce", *rank);
+        let used = std::mem::take(&mut accumulator.used);
+        if step.updates {
+            return Ok(Outcome { micro_batches, used, proposal: accumulator.finish()?, kept: None });
+        }
+        let has_overflowed = step.loss_scale.is_some() && !accumulator.is_finite(device)?;
+        let kept = Kept { sums: accumulator.sums, loss_scale, has_overflowed, ..kept };
+        Ok(Outcome { micro_batches, used, proposal: None, kept: Some(kept) })
+    }
+
+    /// Forward and backward for each micro-batch. A rank with fewer than the others, or none, still goes through
+    /// every round, because the rounds end in collectives.
+    fn run_rounds<M: Replicate, S, L: Loss, O: Gather>(
+        &self,
+        instance: &Instance<M>,
+        shards: MicroBatches<S>,
+        f: impl Fn(&M, S) -> candle_core::Result<(L, O)>,
+        accumulator: &mut Accumulator<'_>,
+        Kept { normalizer, weigher, .. }: &mut Kept,
+    ) -> Result<Vec<MicroBatch<O>>> {
+        let Self { step, strategy, earlier, communicator } = *self;
+        let group = &step.setup.replication.group;
+        let rank = communicator.rank;
+        let initial_buffers = (shards.len() > 1).then(|| Buffers::read(&instance.weights, 0)).transpose()?;
+        let mut shards = shards.into_iter();
+        let loss_scale = step.loss_scale.unwrap_or(1.0);
+        let mut micro_batches = Vec::new();
         for round in 0..step.rounds {
             let mut graph = None;
             if let Some((rows, shard)) = shards.next() {
@@ -84,12 +123,12 @@ impl ReplicaStep<'_> {
                     .filter(|_| round > 0)
                     .try_for_each(|buffers| buffers.restore(&instance.weights))?;
                 let (micro_batch, own_graph) = self.forward(instance, rows, |model| f(model, shard))?;
-                outcome.micro_batches.push(micro_batch);
+                micro_batches.push(micro_batch);
                 graph = Some(own_graph);
             }
 
-            let mut own = outcome.micro_batches.get_mut(round);
-            let loss_weights = self.weigh_losses(round, own.as_deref_mut(), &mut weigher)?;
+            let mut own = micro_batches.get_mut(round);
+            let loss_weights = self.weigh_losses(round, own.as_deref_mut(), weigher)?;
             accumulator.scale(normalizer.add_round(
                 &loss_weights,
                 earlier.rounds + round,
@@ -107,18 +146,9 @@ impl ReplicaStep<'_> {
                     normalizer.correction() / loss_scale,
                 )?);
             }
-            pass.run(false, |trained, gradient| accumulator.put(trained, gradient))?;
+            accumulator.add(pass)?;
         }
-
-        let _phase = phase!(group, "reduce", rank);
-        outcome.used = std::mem::take(&mut accumulator.used);
-        if step.updates {
-            outcome.proposal = accumulator.finish()?;
-        } else {
-            let has_overflowed = step.loss_scale.is_some() && !accumulator.is_finite(&communicator.device)?;
-            outcome.kept = Some(Kept { sums: accumulator.sums, normalizer, weigher, loss_scale, has_overflowed });
-        }
-        Ok(outcome)
+        Ok(micro_batches)
     }
 
     fn among_active(&self) -> Communicator {
@@ -138,6 +168,9 @@ impl ReplicaStep<'_> {
         let started = Serial::now()?;
         let Applied { output: (loss, mut output), collectives, buffers } =
             apply(&self.among_active(), weights, rows, scope, self.step.seed, || Ok(closure(&instance.model.read())?))?;
+        if self.step.published.is_some() {
+            check_placeholders(&mut output)?;
+        }
         detach(&mut output);
         let (loss, weight) = loss.into_parts(count);
         check_loss(&loss)?;

@@ -47,6 +47,10 @@ impl Saving {
         Ok((Self(outcome.clone()), Underway(outcome)))
     }
 
+    pub(super) fn finished() -> Self {
+        Self(Arc::new(Outcome { state: Mutex::new(Some(Ok(()))), ended: Condvar::new() }))
+    }
+
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&self) -> bool {
         self.0.state.lock().is_some()

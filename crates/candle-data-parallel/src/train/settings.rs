@@ -50,7 +50,7 @@ impl Settings {
         // Reversed, so that a tied variable gets the first of its names.
         let names: HashMap<_, _> = self.vars.iter().flatten().rev().map(|(name, var)| (var.id(), name)).collect();
         let mut chosen = Vec::new();
-        for (index, variable) in parameters.with_role(Role::Variable) {
+        for (index, variable) in parameters.variables() {
             let name =
                 if self.vars.is_some() { names.get(&variable.source.id()).copied() } else { Some(&variable.name) };
             if is_trainable(variable.source.dtype()) && variable.source.elem_count() > 0 {
@@ -205,8 +205,8 @@ impl Settings {
     pub fn named(&self, parameters: &Parameters) -> Variables {
         let mut named = self.vars.clone().unwrap_or_default();
         let listed: HashSet<_> = named.values().map(Tensor::id).collect();
-        let stored = parameters.list.iter().filter(|parameter| matches!(parameter.role, Role::Variable | Role::Buffer));
-        for parameter in stored.filter(|parameter| !listed.contains(&parameter.source.id())) {
+        let stored: BTreeMap<_, _> = parameters.variables().chain(parameters.with_role(Role::Buffer)).collect();
+        for parameter in stored.values().filter(|parameter| !listed.contains(&parameter.source.id())) {
             let prefix = if named.contains_key(&parameter.name) { "model/" } else { "" };
             named.insert(format!("{prefix}{}", parameter.name), parameter.source.clone());
         }

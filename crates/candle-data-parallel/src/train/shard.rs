@@ -24,7 +24,7 @@ pub(super) struct Piece {
     pub elements: Range<usize>,
     /// In full precision, even if the variable has 16 bits.
     pub weights: Tensor,
-    /// Whether `weights` is the optimizer's own copy, and not the model's or a replica's memory.
+    /// Whether `weights` is the optimizer's own copy, and not the model's memory, a replica's, or a sharded weight's.
     pub is_master_copy: bool,
     /// Flat for a fused rule. Any other rule chooses its shapes.
     pub state: Vec<Tensor>,
@@ -174,7 +174,7 @@ impl Shard {
     ) -> Result<Norms> {
         let setup = &*step.setup;
         let has_changed = match communicator.rank {
-            0 => setup.digests.compare(&setup.replication.parameters, setup.trained_parameters())?,
+            0 => setup.digests.compare(&setup.replication.parameters, setup.whole_parameters())?,
             _ => self.no_mismatch.clone(),
         };
         stream.wait(&Stream::main(&self.device)?.record()?)?;
@@ -191,7 +191,7 @@ impl Shard {
         stream.squares(&runs)?;
         let total = squares.narrow(0, 0, 1)?;
         stream.total(&total, &squares.narrow(0, 1, end - 1)?)?;
-        let device = [&total, &has_changed, &self.mismatches[0], &self.mismatches[2 - step.parity], &self.report];
+        let device = [&total, &has_changed, &self.mismatches[0], self.mismatch_of_used_weights(step), &self.report];
         stream.evaluate::<Report>(&self.report, Scalars { host: &[scale], device: &device })?;
         communicator.all_gather(("the gradient's norm", 0), stream, &self.report, &self.reports)?;
 
@@ -199,6 +199,11 @@ impl Shard {
         let device = [&self.decisions[step.parity], &self.report, &flat(&self.reports)?];
         stream.evaluate::<Decision>(self.decision(step), Scalars { host: &host, device: &device })?;
         Ok(norms)
+    }
+
+    /// The flag of the weights that this step computes with, which the last one sent, or this one gathers.
+    pub fn mismatch_of_used_weights(&self, step: &StepContext) -> &Tensor {
+        &self.mismatches[2 - step.parity]
     }
 
     pub fn decision(&self, step: &StepContext) -> &Tensor {

@@ -121,7 +121,9 @@ impl State {
     ) -> Result<(Attempt, (Tensor, O::Output))> {
         let (batch, shards) = self.scatter(guard, input)?;
         self.catch_up(guard)?;
-        let step = Arc::new(self.context(&batch, learning_rates.to_vec(), loss_scale, updates));
+        let published = self.setup.publisher.as_ref().map(|publisher| publisher.publish(guard)).transpose()?;
+        let step =
+            Arc::new(StepContext { published, ..self.context(&batch, learning_rates.to_vec(), loss_scale, updates) });
         let mut outcomes = guard.run(self.jobs(&step, &batch, shards), |communicator, shards| {
             let replica =
                 ReplicaStep { step: &step, strategy: &self.strategy, earlier: &self.accumulated, communicator };
@@ -203,6 +205,9 @@ impl State {
                 fill_master(&piece.weights, &piece.within(&self.strategy.source(&self.setup, piece.trained)?)?)?;
             }
         }
+        if let Some(publisher) = &self.setup.publisher {
+            publisher.forget(|parameter| self.versions[parameter] != versions[parameter]);
+        }
         self.versions = versions;
         Ok(())
     }
@@ -211,6 +216,7 @@ impl State {
         let seed = mix(self.seed.value) ^ self.status.steps() as u64;
         StepContext {
             setup: self.setup.clone(),
+            published: None,
             learning_rates,
             is_frozen: self.status.is_frozen.clone(),
             loss_scale,
@@ -409,6 +415,7 @@ impl State {
         }
         let changed = self.contents().restore_model(saved, guard.route)?;
         self.reload(changed)?;
+        self.contents().restore_sharded(saved)?;
         self.catch_up(guard)?;
         self.contents().restore_shards(saved, guard.route)?;
 

@@ -13,7 +13,7 @@ use super::context::Setup;
 use super::decision::Decision;
 use super::loss_scale::LossScale;
 use super::rates::Proportions;
-use crate::checkpoint::{self, Reader};
+use crate::checkpoint::{self, Entry, Reader};
 use crate::error::Result;
 
 /// The start of the name of a tensor of the user's own.
@@ -122,7 +122,7 @@ fn listed_in(names: &[String], setup: &Setup) -> impl Iterator<Item = bool> {
 
 /// On its way to a file.
 pub(super) struct Snapshot {
-    pub tensors: BTreeMap<String, Tensor>,
+    pub tensors: BTreeMap<String, Entry>,
     pub fields: Fields,
 }
 
@@ -139,6 +139,8 @@ impl Snapshot {
 /// On its way from a file, or from one layout of shards to another.
 pub(super) struct Saved {
     pub tensors: HashMap<String, Tensor>,
+    /// Where the tensors of sharded weights still are.
+    pub file: Option<Reader>,
     pub progress: Progress,
     /// [`Decision::applied`], once or for each island.
     pub applied: Vec<usize>,

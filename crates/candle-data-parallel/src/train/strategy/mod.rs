@@ -18,7 +18,8 @@ use super::status::Status;
 use super::stored::{Fields, Saved};
 use crate::collective::GradientOrder;
 use crate::error::Result;
-use crate::group::{BatchScope, Communicator, DeviceGroup, GroupGuard};
+use crate::group::{BatchScope, Communicator, GroupGuard};
+use crate::replicate::Replication;
 
 pub(super) trait Strategy: Send + Sync {
     /// The optimizer's state, on ranks 0, 1 and so on. Each of these ranks takes part in every step.
@@ -118,7 +119,8 @@ pub(super) trait Strategy: Send + Sync {
 
 /// Takes one rank's gradients as backward produces them. It must not write to weights or optimizer state.
 pub(super) trait Reduction {
-    /// Takes over the flat gradient of an announced variable. `None` if backward gave it none after all.
+    /// Takes over the flat gradient of an announced variable. `None` if backward gave it none after all. For a sharded
+    /// weight, it is this rank's part of the sum over all ranks, and must not be overwritten.
     fn put(&mut self, trained: usize, gradient: Option<Tensor>) -> Result<()>;
 
     /// What to commit, if this rank has a shard.
@@ -144,9 +146,11 @@ pub(super) struct Choice {
 
 impl Choice {
     /// Synchronous training. Replicas that share one memory also share one optimizer, unless it `always_shards`.
-    pub fn synchronous(group: &DeviceGroup, always_shards: bool) -> Self {
+    /// A fully sharded model's parts are shards even on one device.
+    pub fn synchronous(replication: &Replication, always_shards: bool) -> Self {
+        let group = &replication.group;
         let is_sharded = group.devices.len() > 1 && (group.primary().is_cuda() || always_shards);
-        if is_sharded {
+        if is_sharded || replication.publisher.is_some() {
             Self {
                 copies: if group.primary().is_cpu() { Copies::Preferred } else { Copies::None },
                 start: Box::new(zero1::Zero1::start),

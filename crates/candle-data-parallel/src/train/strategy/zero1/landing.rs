@@ -83,7 +83,8 @@ impl Landing {
         let landed = stream.record()?;
         if rank == 0 && !late.is_empty() {
             let locked: HashSet<_> = to_lock.iter().map(|(tensor, _)| tensor.id()).collect();
-            let rest = setup.variables().chain(setup.averaged()).filter(|variable| !locked.contains(&variable.id()));
+            let whole = setup.whole_parameters().map(|parameter| &setup.replication.parameters.list[parameter].source);
+            let rest = whole.chain(setup.averaged()).filter(|variable| !locked.contains(&variable.id()));
             to_lock.extend(rest.map(|variable| (variable.clone(), landed.clone())));
         }
         if let Some(locks) = &self.locks {

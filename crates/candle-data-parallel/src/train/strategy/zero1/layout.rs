@@ -55,7 +55,7 @@ pub(super) fn owners_of_whole(setup: &Setup, ranks: usize) -> Vec<Option<usize>>
     owners
 }
 
-/// Allocates one rank's part of every bucket, and the variables that it has whole.
+/// Allocates one rank's part of every bucket, the variables that it has whole, and the state of its sharded weights.
 pub(super) fn lay_out(
     setup: &Setup,
     buckets: &Buckets,
@@ -92,6 +92,12 @@ pub(super) fn lay_out(
     for trained in (0..owners.len()).filter(|&trained| owners[trained] == Some(*rank)) {
         pieces.push(first_weights.piece(setup, trained, device, None)?);
     }
-    let gradients = parts.iter().flat_map(|part| &part.places).map(|place| place.elements.len());
-    Ok((Shard::new(device, pieces, gradients, members.len())?, parts))
+    let mut gradients: Vec<_> = parts.iter().flat_map(|part| &part.places).map(|place| place.elements.len()).collect();
+    for (trained, weight) in (0..owners.len()).filter_map(|trained| Some((trained, setup.sharded(trained)?))) {
+        if let Some(part) = weight.part(*rank) {
+            pieces.push(Piece::new(setup, trained, weight.elements(*rank), device, Some(&part.values))?);
+            gradients.push(part.values.elem_count());
+        }
+    }
+    Ok((Shard::new(device, pieces, gradients.into_iter(), members.len())?, parts))
 }

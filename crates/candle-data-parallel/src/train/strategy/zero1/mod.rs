@@ -4,6 +4,8 @@
 //! proposes new weights for it, and sends those to the others, where they overwrite the gradients.
 //! Clipping needs the whole norm first, so with it the proposals wait for the last bucket. They also wait on links slower than
 //! NVLink, which the gradients then have to themselves: the weights travel during the next forward.
+//!
+//! The weights of a fully sharded model are in no bucket. Their gradients come summed, and the commit updates their parts.
 
 mod landing;
 mod layout;
@@ -12,6 +14,7 @@ mod whole;
 
 use std::sync::Arc;
 
+use candle_core::Tensor;
 use parking_lot::Mutex;
 use runtime::{Event, Route, Stream, copy_into};
 
@@ -24,7 +27,7 @@ use crate::error::Result;
 use crate::group::{Communicator, GroupGuard};
 use crate::train::commit::Proposal;
 use crate::train::context::{Setup, StepContext};
-use crate::train::shard::Shard;
+use crate::train::shard::{Piece, Shard};
 use crate::train::whole::FirstWeights;
 
 pub(super) struct Zero1 {
@@ -54,7 +57,10 @@ impl Zero1 {
         collective: Option<Arc<dyn Collective>>,
     ) -> Result<Arc<dyn Strategy>> {
         let devices = &guard.group.devices;
-        let items: Vec<_> = setup.variables().map(|variable| (variable.dtype(), variable.elem_count())).collect();
+        let item = |(trained, variable): (usize, &Tensor)| {
+            (variable.dtype(), if setup.sharded(trained).is_some() { 0 } else { variable.elem_count() })
+        };
+        let items: Vec<_> = setup.variables().enumerate().map(item).collect();
         let sizing = match guard.route {
             Route::Host => Sizing::SmallLate,
             Route::Direct if runtime::has_nvlink(devices)? => Sizing::Large,
@@ -108,7 +114,9 @@ impl Strategy for Zero1 {
 
     fn commit(&self, step: &StepContext, rank: usize, proposal: &Proposal) -> Result<()> {
         let shard = &self.shards[rank];
-        proposal.commit(shard, step, |_| Ok(None), |_| None)?;
+        let setup = &*step.setup;
+        let copy_of = |piece: &Piece| setup.publisher.as_ref()?.copy_of(rank, setup.trained[piece.trained].parameter);
+        proposal.commit(shard, step, |piece| Ok(copy_of(piece)), |_| None)?;
         let landed = self.landings[rank].land(step, rank, shard, proposal)?;
         if rank == 0 {
             *self.model_landed.lock() = landed;
@@ -122,6 +130,10 @@ impl Strategy for Zero1 {
         setup: &Setup,
         is_frozen: &[bool],
     ) -> Result<Option<Arc<dyn Strategy>>> {
+        // The state would pass through host memory, to save a little traffic for the small variables.
+        if setup.publisher.is_some() {
+            return Ok(None);
+        }
         Self::lay_out(guard, setup, is_frozen, Some(self.collective.clone())).map(Some)
     }
 
@@ -139,7 +151,7 @@ impl Strategy for Zero1 {
         for shard in &self.shards {
             let stream = Stream::main(&shard.device)?;
             shard.mismatches.iter().chain([&shard.report]).try_for_each(|flag| stream.zero(flag))?;
-            for piece in shard.pieces.iter().filter(|_| is_model_damaged) {
+            for piece in shard.pieces.iter().filter(|piece| is_model_damaged && piece.is_master_copy) {
                 let _context = runtime::bind(&shard.device);
                 let target = piece.within(setup.variable(piece.trained))?;
                 copy_into(&target, &piece.weights.to_dtype(target.dtype())?, Route::Host)?;
@@ -147,6 +159,6 @@ impl Strategy for Zero1 {
         }
         let parameters = &setup.replication.parameters;
         parameters.changed(setup.trained_parameters());
-        if is_model_damaged { setup.digests.record(parameters, setup.trained_parameters()) } else { Ok(()) }
+        if is_model_damaged { setup.digests.record(parameters, setup.whole_parameters()) } else { Ok(()) }
     }
 }

@@ -1,5 +1,6 @@
 //! One device's side of one step, up to its proposal.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use candle_core::Tensor;
@@ -13,6 +14,7 @@ use crate::error::Result;
 use crate::group::Communicator;
 use crate::train::commit::{Arrival, Proposal};
 use crate::train::context::StepContext;
+use crate::train::shard::Piece;
 use crate::train::strategy::Reduction;
 
 pub(super) struct Pipeline {
@@ -23,6 +25,8 @@ pub(super) struct Pipeline {
     scale: f64,
     /// The buckets that are summed, and whose new weights must wait for the decision.
     waiting: Vec<usize>,
+    /// By trained variable: the finished gradient of this rank's part of a sharded weight.
+    sharded: HashMap<usize, Tensor>,
     proposal: Proposal,
 }
 
@@ -42,9 +46,20 @@ impl Pipeline {
             is_padded: true,
             mismatches: Some([flags[0].clone(), flags[1 + step.parity].clone()]),
         };
-        let plan = zero1.buckets.agree(communicator, order)?;
+        let mut plan = zero1.buckets.agree(communicator, order)?;
+        // One replica could wait at a bucket, and another at a sharded weight's gradient.
+        plan.overlaps &= step.published.is_none();
         let reducer = Reducer::new(communicator.clone(), zero1.buckets.clone(), plan, &order.items, wire)?;
-        Ok(Self { zero1, step, rank, reducer, scale, waiting: Vec::new(), proposal: Proposal::default() })
+        Ok(Self {
+            zero1,
+            step,
+            rank,
+            reducer,
+            scale,
+            waiting: Vec::new(),
+            sharded: HashMap::new(),
+            proposal: Proposal::default(),
+        })
     }
 
     /// Sums the buckets that are full, and proposes new weights for those that need not wait for the decision.
@@ -128,6 +143,11 @@ impl Pipeline {
 
 impl Reduction for Pipeline {
     fn put(&mut self, trained: usize, gradient: Option<Tensor>) -> Result<()> {
+        if self.step.setup.sharded(trained).is_some() {
+            let scaled = |sum: Tensor| if self.scale == 1.0 { Ok(sum) } else { sum * self.scale };
+            self.sharded.extend(gradient.map(scaled).transpose()?.map(|sum| (trained, sum)));
+            return Ok(());
+        }
         self.reducer.put(trained, gradient.as_ref())?;
         if self.reducer.plan.overlaps { self.advance() } else { Ok(()) }
     }
@@ -144,7 +164,15 @@ impl Reduction for Pipeline {
             }
         }
         let shard = &self.zero1.shards[self.rank];
-        self.proposal.norms = shard.decide(&self.step, &communicator, &stream, &gradients, 1.0, false)?;
+        let of_piece = |(place, piece): (usize, &Piece)| Some((place, self.sharded.get(&piece.trained)?.clone()));
+        let sharded: Vec<_> = shard.pieces.iter().enumerate().filter_map(of_piece).collect();
+        gradients.extend(sharded.iter().map(|(piece, sum)| (shard.pieces[*piece].trained, sum.clone())));
+        let norms = shard.decide(&self.step, &communicator, &stream, &gradients, 1.0, false);
+        if !sharded.is_empty() {
+            // The main stream frees their gradients, at once if the step fails.
+            Stream::main(&shard.device)?.wait(&stream.record()?)?;
+        }
+        self.proposal.norms = norms?;
         // A variable whose gradient was announced, and never came, is left alone as on one device.
         let given =
             communicator.exchange(("the list of gradients", 0), Arc::<[bool]>::from(&*self.reducer.is_given))?;
@@ -163,6 +191,7 @@ impl Reduction for Pipeline {
         let mut proposal = self.proposal;
         let pieces = &self.zero1.shards[self.rank].pieces;
         proposal.updates.retain(|(piece, _)| is_given(pieces[*piece].trained));
+        proposal.updates.extend(sharded);
         proposal.arrivals.iter_mut().for_each(|arrival| arrival.variables.retain(|(trained, _)| is_given(*trained)));
         Ok(Some(proposal))
     }

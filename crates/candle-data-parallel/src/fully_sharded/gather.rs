@@ -1,0 +1,177 @@
+//! Brings one replica each weight that its layers ask for, ahead of time where its last run shows what comes next.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Tensor};
+use layers::sharding::placeholder;
+use parking_lot::Mutex;
+use runtime::{Event, Stream};
+
+use super::ShardedWeights;
+use super::publish::Published;
+use crate::collective::fetch;
+use crate::error::{Error, Result, contain, invalid};
+
+/// What a replica's placeholders ask for their values.
+pub(crate) struct Gatherer {
+    rank: usize,
+    device: Device,
+    /// `None` between runs.
+    run: Mutex<Option<Run>>,
+}
+
+struct Run {
+    published: Arc<Published>,
+    rank: usize,
+    device: Device,
+    /// The flag that a damaged copy raises.
+    mismatch: Tensor,
+    /// The last run's weights in order, and the place in that of the next one to fetch.
+    expected: Vec<usize>,
+    next: usize,
+    /// The elements that may be ahead.
+    window: usize,
+    ahead: VecDeque<Arrival>,
+    gathered: Vec<usize>,
+}
+
+/// A weight on its way. Once this has dropped, the main stream may use the values, or free them.
+struct Arrival {
+    weight: usize,
+    values: Tensor,
+    arrived: Event,
+}
+
+impl Drop for Arrival {
+    fn drop(&mut self) {
+        // Only a GPU that has died refuses, and its next use reports that.
+        drop(Stream::main(self.values.device()).and_then(|main| main.wait(&self.arrived)));
+    }
+}
+
+impl Gatherer {
+    pub fn new(rank: usize, device: &Device) -> Self {
+        Self { rank, device: device.clone(), run: Mutex::default() }
+    }
+
+    /// The whole of a weight, for later work on the main stream.
+    pub fn gather(&self, weight: usize) -> Result<Tensor> {
+        let _context = runtime::bind(&self.device);
+        let Some(run) = &mut *self.run.lock() else {
+            invalid!("a layer with a sharded weight ran after its call had ended: run it inside the closure")
+        };
+        let values = run.take(weight)?;
+        run.fetch_ahead().map(|()| values)
+    }
+
+    /// Runs a trainer's `work`, in which layers can gather. A damaged copy raises `mismatch`, on the gathering stream.
+    pub fn during<T>(
+        &self,
+        published: &Arc<Published>,
+        mismatch: &Tensor,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let order = &published.orders[self.rank];
+        *self.run.lock() = Some(Run {
+            published: published.clone(),
+            rank: self.rank,
+            device: self.device.clone(),
+            mismatch: mismatch.clone(),
+            expected: order.lock().clone(),
+            next: 0,
+            window: if self.device.is_cuda() { published.window() } else { 0 },
+            ahead: VecDeque::new(),
+            gathered: Vec::new(),
+        });
+        let outcome = contain(work);
+        let gathered = self.run.lock().take().map(|run| run.gathered).unwrap_or_default();
+        let value = outcome.map_err(|error| blame_placeholder(error, &published.weights))?;
+        if !gathered.is_empty() {
+            *order.lock() = gathered;
+        }
+        Ok(value)
+    }
+
+    /// As [`during`](Self::during), for a call. When it returns, the host knows of any damaged copy.
+    pub fn during_call<T>(&self, published: &Arc<Published>, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mismatch = Tensor::zeros(1, DType::F64, &self.device)?;
+        let value = self.during(published, &mismatch, work)?;
+        published.report(&self.device, &[&mismatch], true).map(|()| value)
+    }
+}
+
+impl Published {
+    /// Lets the host know if any of these `flags` is raised when the main stream gets here: at once if it `waits`.
+    pub fn report(&self, device: &Device, flags: &[&Tensor], waits: bool) -> Result<()> {
+        if !self.is_checked {
+            return Ok(());
+        }
+        let main = Stream::main(device)?;
+        main.wait(&Stream::gathering(device)?.record()?)?;
+        flags.iter().try_for_each(|flag| main.report_mismatch(flag))?;
+        if waits {
+            main.record()?.sleep_until()?;
+        }
+        Ok(())
+    }
+}
+
+impl Run {
+    fn fetch(&self, weight: usize) -> Result<Arrival> {
+        let (values, copies) = self.published.copies(weight, self.rank, &self.device)?;
+        let stream = Stream::gathering(&self.device)?;
+        // The memory exists from the main stream's present end on, which also keeps the copies from running far ahead.
+        stream.wait(&Stream::main(&self.device)?.record()?)?;
+        let fetched = fetch(&stream, copies, self.published.route, Some(&self.mismatch));
+        let arrival = Arrival { weight, values, arrived: stream.record()? };
+        fetched.map(|()| arrival)
+    }
+
+    fn take(&mut self, weight: usize) -> Result<Tensor> {
+        self.gathered.push(weight);
+        if let Some(place) = self.ahead.iter().position(|arrival| arrival.weight == weight) {
+            let values = self.ahead[place].values.clone();
+            self.ahead.drain(..=place);
+            return Ok(values);
+        }
+        // This run has gone another way than the last. It may rejoin it here.
+        let mut places = (self.next..self.expected.len()).chain(0..self.next);
+        if let Some(place) = places.find(|&place| self.expected[place] == weight) {
+            self.ahead.clear();
+            self.next = place + 1;
+        }
+        Ok(self.fetch(weight)?.values.clone())
+    }
+
+    fn fetch_ahead(&mut self) -> Result<()> {
+        while self.ahead.iter().map(|arrival| arrival.values.elem_count()).sum::<usize>() < self.window
+            && let Some(&weight) = self.expected.get(self.next)
+        {
+            self.ahead.push_back(self.fetch(weight)?);
+            self.next += 1;
+        }
+        Ok(())
+    }
+}
+
+/// Some of candle's operations refuse a placeholder's strides, so that its use leaves no graph to name it by.
+fn blame_placeholder(error: Error, weights: &ShardedWeights) -> Error {
+    let text = error.to_string();
+    let shows = |sides: [usize; 2], strides: &str| {
+        let layout = format!("{}, {}], stride: [", sides[0], sides[1]);
+        text.split(&layout).skip(1).any(|rest| rest.split(']').next().is_some_and(|found| found.ends_with(strides)))
+    };
+    let is_shown = |dims: &[usize]| shows([dims[0], dims[1]], "1, 0") || shows([dims[1], dims[0]], "0, 1");
+    let mut suspects = weights.values().filter(|weight| is_shown(weight.shape.dims()));
+    match (suspects.next(), suspects.next()) {
+        (Some(weight), None) => Error::Invalid(placeholder::misuse(&weight.name)),
+        (Some(weight), Some(_)) => {
+            Error::Invalid(format!("{}. The one used may be another of its shape", placeholder::misuse(&weight.name)))
+        }
+        _ if text.contains("only supports contiguous tensors") => Error::Invalid(format!(
+            "{text}. If that is a sharded weight, only `nn::Linear` and `nn::Embedding` can use it"
+        )),
+        _ => error,
+    }
+}
