@@ -4,22 +4,20 @@ use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Shape, Tensor};
 use candle_data_parallel::models::{Decoder, DecoderConfig};
 use candle_data_parallel::nn::var_builder::SimpleBackend;
 use candle_data_parallel::nn::{Init, Pretrained, VarBuilder};
-use candle_data_parallel::{DataParallel, Transport, devices, optim};
+use candle_data_parallel::{Built, DataParallel, Transport, devices, optim};
 use clap::Parser;
 use common::cli::{self, positive};
 use common::{seeded, simulator};
 use rand::Rng;
 use safetensors::{Dtype, View};
 use serde_json::{Value, json};
-
-const WARM_UP_STEPS: usize = 4;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Name {
@@ -51,8 +49,14 @@ struct Args {
     lora: Option<usize>,
     #[arg(long)]
     recompute: bool,
+    /// `DataParallel::fully_sharded`
+    #[arg(long)]
+    sharded: bool,
     #[arg(long)]
     offload: bool,
+    /// Afterwards, saves a checkpoint and an export in this folder, and resumes from the first
+    #[arg(long, value_name = "FOLDER")]
+    save: Option<PathBuf>,
     /// Rows of documents of 50 to 500 tokens
     #[arg(long)]
     packed: bool,
@@ -60,6 +64,9 @@ struct Args {
     devices: String,
     #[arg(long, default_value_t = 10, value_parser = positive)]
     steps: usize,
+    /// Steps before those
+    #[arg(long, default_value_t = 4, value_parser = positive)]
+    warm_up: usize,
     /// Where the random weights are written
     #[arg(long, default_value = env!("CARGO_TARGET_TMPDIR"))]
     cache: PathBuf,
@@ -182,10 +189,13 @@ fn run(args: &Args) -> Result<ExitCode> {
         weights = weights.lora(rank, 2.0 * rank as f64, |layer| layer.ends_with("_proj"));
     }
     let recomputes = args.recompute;
-    let model = candle_data_parallel::Built::new(weights.builder(), move |vb| {
-        Ok(Decoder::new(&config, vb)?.recompute(recomputes))
-    })?;
-    let dp = DataParallel::with_transport(model, devices, 0, Transport::Peer)?;
+    let build = move |vb| Ok(Decoder::new(&config, vb)?.recompute(recomputes));
+    let mut dp = match args.sharded {
+        true => DataParallel::fully_sharded(&weights, devices, 0, build)?,
+        false => DataParallel::with_transport(Built::new(weights.builder(), build)?, devices, 0, Transport::Peer)?,
+    };
+    dp.set_transport(Transport::Peer)?;
+    dp.set_stall_warning(Duration::from_secs(3600));
     let builder = dp.trainer().optimizer(optim::AdamW::default(), 1e-5).compute_dtype(DType::BF16);
     let builder = if args.offload { builder.offload() } else { builder };
     let mut trainer = builder.micro_batches(args.micro_batches).build()?;
@@ -200,8 +210,14 @@ fn run(args: &Args) -> Result<ExitCode> {
         dp.synchronize()?;
         anyhow::Ok(start.elapsed().as_secs_f64() / steps as f64 / dilation.unwrap_or(1.0))
     };
-    seconds_of(WARM_UP_STEPS)?;
+    seconds_of(args.warm_up)?;
     let seconds = seconds_of(args.steps)?;
+
+    if let Some(folder) = &args.save {
+        weights.save_folder(folder)?;
+        trainer.save(folder.join("checkpoint.safetensors"))?;
+        trainer.load(folder.join("checkpoint.safetensors"))?;
+    }
 
     let rate = (shape.0 * shape.1) as f64 / seconds;
     let timing = if dilation.is_some() { "modelled" } else { "measured" };

@@ -59,7 +59,10 @@ struct Args {
     /// Keeps only each block's input: much less memory, for a third more time
     #[arg(long)]
     recompute: bool,
-    /// Keeps the optimizer's state in host memory
+    /// Shares the weights out among the devices, for a model that is too large for one
+    #[arg(long)]
+    sharded: bool,
+    /// Keeps the optimizer's state in host memory, and with --sharded the weights too
     #[arg(long)]
     offload: bool,
     /// Tokens in a row [default: 1024, or 128 for the built-in data]
@@ -216,12 +219,12 @@ impl Checkpoint<'_> {
     }
 }
 
-/// Gives `false` if Ctrl-C has stopped it.
-fn train(args: &Args, dp: &Model, data: &Data) -> Result<bool> {
-    let seed = args.common.seed;
+fn batches_of(args: &Args, data: &Data) -> Loader<Batch> {
     let rows = data.train.clone();
-    let batches: Loader<Batch> =
-        Loader::new(Sampler::new(rows.len()).shuffle(seed), data.batch, move |some: &[usize]| rows.batch(some));
+    Loader::new(Sampler::new(rows.len()).shuffle(args.common.seed), data.batch, move |some: &[usize]| rows.batch(some))
+}
+
+fn build_trainer(args: &Args, dp: &Model, batches: &Loader<Batch>) -> Result<Trainer<Built<Decoder>>> {
     let steps = args.epochs * batches.batches_per_epoch();
     let usual_lr = if args.lora.is_some() { 2e-4 } else { 2e-5 } * if args.data.is_some() { 1.0 } else { 10.0 };
     let builder = dp
@@ -231,8 +234,19 @@ fn train(args: &Args, dp: &Model, data: &Data) -> Result<bool> {
         .clip_norm(1.0)
         .micro_batches(args.micro_batches)
         .compute_dtype(if args.bf16 { DType::BF16 } else { DType::F32 });
-    let mut trainer = if args.offload { builder.offload() } else { builder }.build()?;
-    let run = vec![data.train.checksum().into(), data.batch as i64, seed as i64];
+    Ok(if args.offload { builder.offload() } else { builder }.build()?)
+}
+
+/// Gives `false` if Ctrl-C has stopped it.
+fn train(
+    args: &Args,
+    dp: &Model,
+    mut trainer: Trainer<Built<Decoder>>,
+    batches: Loader<Batch>,
+    data: &Data,
+) -> Result<bool> {
+    let steps = args.epochs * batches.batches_per_epoch();
+    let run = vec![data.train.checksum().into(), data.batch as i64, args.common.seed as i64];
     let checkpoint = args.checkpoint.as_deref().map(|path| Checkpoint { path, run });
     checkpoint.iter().try_for_each(|checkpoint| checkpoint.resume(&mut trainer))?;
     let interrupted = checkpoint.is_some().then(cli::catch_ctrl_c).transpose()?;
@@ -288,13 +302,19 @@ fn run(args: &Args) -> Result<ExitCode> {
     let weights = open_weights(args, files.folder(), &devices[0])?;
     let recomputes = args.recompute;
     let build = move |vb| Ok(Decoder::new(&config, vb)?.recompute(recomputes));
-    let dp = DataParallel::from_builder(weights.builder(), devices, 0, build)?;
+    let dp = match args.sharded {
+        true => DataParallel::fully_sharded(&weights, devices, 0, build)?,
+        false => DataParallel::from_builder(weights.builder(), devices, 0, build)?,
+    };
+    let batches = batches_of(args, &data);
+    // Before the first call, which would put a sharded model's weights on the GPUs even under --offload.
+    let trainer = build_trainer(args, &dp, &batches)?;
 
     // With quotes and escapes, since it is someone's text on a terminal.
     println!("prompt: {:?}", data.decoded(&data.prompt)?);
     println!("before: {:?}", answer(&dp, &data)?);
     let before = evaluate(&dp, &data, args.micro_batches)?;
-    if !train(args, &dp, &data)? {
+    if !train(args, &dp, trainer, batches, &data)? {
         return Ok(cli::INTERRUPTED.into());
     }
     if let Some(output) = &args.output {
