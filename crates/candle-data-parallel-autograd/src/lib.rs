@@ -19,7 +19,6 @@ pub use crate::graph::{Serial, memory_of};
 pub use crate::linear::linear_terms;
 pub use crate::node::{
     BEHIND_RELU, Gradients, Options, Outputs, Request, is_disposable, is_disposable_image, note_of, noted_variable,
-    operation_name,
 };
 pub use crate::operation::Operation;
 pub use crate::rules::convolution::Convolution;

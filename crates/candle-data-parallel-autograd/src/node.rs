@@ -165,11 +165,6 @@ pub fn note_of<T: Any>(tensor: &Tensor) -> Result<Option<&T>> {
     })
 }
 
-/// The name of the [`Operation`](crate::Operation) whose one output is `tensor`.
-pub fn operation_name(tensor: &Tensor) -> Result<Option<&'static str>> {
-    Ok(if let Some(Link::Head { node, .. }) = custom_op(tensor)? { Some(node.name) } else { None })
-}
-
 /// Whether the holder of `tensor` may overwrite it: nothing else can see its values, and no backward will read them.
 /// candle's rules read their results. An [`Operation`](crate::Operation) that needs its own keeps a view of it.
 pub fn is_disposable(tensor: &Tensor) -> bool {

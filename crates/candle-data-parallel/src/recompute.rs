@@ -7,7 +7,6 @@ use std::sync::Arc;
 use autograd::Serial;
 use candle_core::{DType, Module, ModuleT, Tensor};
 use layers::replay::{self, State};
-use layers::sharding::placeholder;
 use parking_lot::Mutex;
 
 use crate::error::{Result, contain, invalid};
@@ -86,9 +85,8 @@ impl<L: Send + Sync + 'static> Recompute<L> {
         let y = forward(&self.layer, x)?;
         // What the layer did not make itself: its input and its weights.
         let is_new = |tensor: &Tensor| Serial::of(tensor) > started;
-        let nodes = autograd::nodes([&y], is_new)?;
-        placeholder::check_uses(std::slice::from_ref(&y), &nodes)?;
-        let inputs: Vec<Tensor> = nodes.into_iter().filter(|node| !is_new(node)).cloned().collect();
+        let inputs: Vec<Tensor> =
+            autograd::nodes([&y], is_new)?.into_iter().filter(|node| !is_new(node)).cloned().collect();
         if inputs.is_empty() {
             return Ok(y);
         }
@@ -111,7 +109,7 @@ impl<L: Send + Sync + 'static> Recompute<L> {
         autograd::release(vec![y]);
         // The input goes first, so that candle's backward comes to it after the weights.
         let inputs = inputs.into_iter().rev().collect();
-        let operation = autograd::recomputed(placeholder::RECOMPUTE, inputs, move |walk| Ok(rerun.with_output(walk)?));
+        let operation = autograd::recomputed("Recompute", inputs, move |walk| Ok(rerun.with_output(walk)?));
         note.into_iter().fold(operation, autograd::Operation::noted).output(values)
     }
 }

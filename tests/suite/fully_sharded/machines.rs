@@ -43,6 +43,31 @@ fn gpus_that_are_smaller_than_the_model_train_it_and_each_error_says_what_would_
 
 #[test]
 #[ignore = "needs gpusim"]
+fn gradients_leave_at_once_beside_a_loss_without_weight_or_a_collective() -> Result<()> {
+    simulated(&[""], || {
+        let weights = Pretrained::empty(DType::F32, &primary());
+        let dp = DataParallel::fully_sharded(&weights, team(4), 0, build_stack)?;
+        let mut trainer = dp.trainer().sgd(0.1).build()?;
+        let x = Tensor::ones((4, WIDTH), DType::F32, &Device::Cpu)?;
+        for has_collective in [false, true] {
+            let peak = || (0..4).map(|gpu| simulator::counter("peak_memory", gpu).unwrap()).fold(0.0, f64::max);
+            peak();
+            let before = simulator::counter("memory", 1).unwrap();
+            trainer.step(&x, |layers, x| {
+                let y = layers.iter().try_fold(x, |x, layer| layer.forward(&x)?.tanh())?;
+                let y = if has_collective { collective::all_sum(&layers[index()].forward(&y)?)? } else { y };
+                Ok(Weighted(y.mean_all()?, if index() == 2 && !has_collective { 0.0 } else { 1.0 }))
+            })?;
+            // A quarter of the model is this GPU's sums. A sixteenth of the weights and of the gradients is under way.
+            let share = (peak() - before) / (4 * LAYERS * WIDTH * WIDTH) as f64;
+            assert!(share < 0.55, "{share} of the model");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs gpusim"]
 fn a_host_without_room_to_pin_is_an_error_that_loses_nothing() -> Result<()> {
     simulated(&["GPUSIM_PINNED_MIB=16"], || {
         let weights = Pretrained::empty(DType::F32, &primary());
@@ -69,7 +94,7 @@ fn offloading_under_another_trainer_is_refused() -> Result<()> {
 #[test]
 #[ignore = "needs gpusim"]
 fn whenever_a_link_starts_to_lose_data_the_run_is_told_and_goes_on_right() -> Result<()> {
-    // Of three GPUs' copies, 12 are at start-up, 36 in the call, about 120 in `accumulate` and as many in each step.
+    // The tests at start-up make 12 copies, the call about 40, `accumulate` 120, and each step 100.
     let starts = [12, 40, 60, 130, 150, 190, 260, 290, 330];
     simulated(&starts.map(|start| format!("GPUSIM_LOSE=1:{start} START={start}")), || {
         let source = Source::of(Plan { blocks: 1, ..PLAN }, DType::F32)?;

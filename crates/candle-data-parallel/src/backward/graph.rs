@@ -4,7 +4,6 @@ use std::collections::HashSet;
 
 use autograd::{Serial, memory_of};
 use candle_core::{DType, Device, Tensor, TensorId};
-use layers::sharding::placeholder;
 
 use crate::error::Result;
 
@@ -44,7 +43,6 @@ impl ReplicaGraph {
     pub fn of(rank: usize, device: &Device, mut roots: Vec<Tensor>, started: Option<Serial>) -> Result<Self> {
         roots.retain(|root| root.track_op() && root.dtype().is_float());
         let nodes = autograd::nodes(&roots, |_| true)?;
-        placeholder::check_uses(&roots, &nodes)?;
         let is_older = |tensor: &Tensor| started.is_none_or(|started| Serial::of(tensor) < started);
         let (variables, local): (Vec<&Tensor>, Vec<&Tensor>) =
             nodes.iter().rev().filter(|node| node.is_variable()).partition(|variable| is_older(variable));

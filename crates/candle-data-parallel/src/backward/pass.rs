@@ -55,7 +55,8 @@ impl Pass {
             false => Visit::Pass,
         })?;
         let mut zeros = Vec::new();
-        for variable in autograd::nodes(&left_out, |_| true)? {
+        // Newest first, which is near the order in which the other replicas get their gradients.
+        for variable in autograd::nodes(&left_out, |_| true)?.into_iter().rev() {
             if variable.is_variable() && !variables.contains_key(&variable.id()) {
                 zeros.extend(item_of(variable)?.map(|item| (item, variable.clone())));
             }

@@ -1,6 +1,6 @@
 //! Sums each gradient of a sharded weight onto the owners of its parts, while backward goes on.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
@@ -17,7 +17,7 @@ const ORDER: &str = "the order of a backward's sharded gradients";
 const GRADIENT: &str = "a sharded weight's gradient";
 const SUMMED: &str = "the sum of a sharded weight's gradient";
 
-/// One rank's idle ones, by the length of the gradients that they have room for. They last as long as their trainer,
+/// One rank's idle outboxes, by the length of the gradients that they have room for. They last as long as their trainer,
 /// since pinning memory is slow.
 #[derive(Default)]
 pub(crate) struct Outboxes(Mutex<HashMap<usize, Vec<Outbox>>>);
@@ -51,9 +51,12 @@ pub(crate) struct ReduceScatter<'a> {
     rounds: usize,
     /// The items that any rank has in this round, in the order in which all sum them.
     order: VecDeque<usize>,
-    overlaps: bool,
-    /// This rank's items of this round, each with what it has put.
-    own: HashMap<usize, Option<Option<Tensor>>>,
+    /// This rank's items of this round that backward has yet to give.
+    awaited: HashSet<usize>,
+    /// While so many are left or more, a closure's collective may still come, and this rank must wait at no gradient.
+    held_from: usize,
+    /// The gradients that have come, and wait for their turn.
+    ready: HashMap<usize, Tensor>,
     launched: usize,
     under_way: VecDeque<UnderWay>,
 }
@@ -89,8 +92,9 @@ impl<'a> ReduceScatter<'a> {
             window: published.window(),
             rounds: 0,
             order: VecDeque::new(),
-            overlaps: true,
-            own: HashMap::new(),
+            awaited: HashSet::new(),
+            held_from: usize::MAX,
+            ready: HashMap::new(),
             launched: 0,
             under_way: VecDeque::new(),
         }
@@ -104,23 +108,26 @@ impl<'a> ReduceScatter<'a> {
     pub fn begin_round(&mut self, own: &GradientOrder) -> Result<()> {
         let all = self.communicator.exchange((ORDER, self.rounds), Arc::new(own.clone()))?;
         self.rounds += 1;
-        let sharded = |order: &GradientOrder| -> Vec<usize> {
-            order.items.iter().copied().filter(|&item| self.is_sharded(item)).collect()
-        };
-        let orders: Vec<_> = all.iter().map(|order| sharded(order)).collect();
-        self.own = sharded(own).into_iter().map(|item| (item, None)).collect();
-        self.order = merged(&orders);
-        // A rank without collectives could otherwise move an item across one of the others'.
-        let is_usual = |order: &Vec<usize>| order.is_empty() || self.order == *order;
-        let has_collectives = all.iter().any(|order| order.collectives.is_some());
-        self.overlaps = GradientOrder::allow_waits(&all) && (!has_collectives || orders.iter().all(is_usual));
+        let sharded =
+            |items: &[usize]| -> Vec<usize> { items.iter().copied().filter(|&item| self.is_sharded(item)).collect() };
+        let orders: Vec<_> = all.iter().map(|order| sharded(&order.items)).collect();
+        let order = merged(&orders);
+        // If all go through gradients and collectives in one order, none waits at one while another waits at the other.
+        let are_in_step =
+            GradientOrder::allow_waits(&all) && orders.iter().all(|theirs| theirs.is_empty() || order == *theirs);
+        let last_collective = own.collectives.as_ref().and_then(|places| places.last()).filter(|_| !are_in_step);
+        let held_from = last_collective.map_or(usize::MAX, |&place| sharded(&own.items[place..]).len());
+        self.awaited = sharded(&own.items).into_iter().collect();
+        self.held_from = held_from;
+        self.order = order;
         Ok(())
     }
 
     /// Takes over an item's flat gradient. In time, its part here is added to `sums`.
     pub fn put(&mut self, item: usize, gradient: Option<Tensor>, sums: &mut [Option<Tensor>]) -> Result<()> {
-        self.own.insert(item, Some(gradient));
-        if self.overlaps { self.advance(sums) } else { Ok(()) }
+        self.awaited.remove(&item);
+        self.ready.extend(gradient.map(|gradient| (item, gradient)));
+        if self.awaited.len() < self.held_from { self.advance(sums) } else { Ok(()) }
     }
 
     /// Afterwards, the main stream may use the `sums`.
@@ -130,8 +137,8 @@ impl<'a> ReduceScatter<'a> {
     }
 
     fn advance(&mut self, sums: &mut [Option<Tensor>]) -> Result<()> {
-        while let Some(item) = self.order.pop_front_if(|item| !matches!(self.own.get(item), Some(None))) {
-            let gradient = self.own.remove(&item).flatten().flatten();
+        while let Some(item) = self.order.pop_front_if(|item| !self.awaited.contains(item)) {
+            let gradient = self.ready.remove(&item);
             if let Some(weight) = self.weights[item] {
                 self.launch(weight, gradient, &mut sums[item])?;
             }

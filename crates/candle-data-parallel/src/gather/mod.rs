@@ -8,7 +8,6 @@ mod wrappers;
 use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
-use layers::sharding::placeholder;
 use runtime::{MAX_DEVICES, bind};
 
 pub use self::joiner::Joiner;
@@ -68,12 +67,6 @@ pub trait Gather: Send + Sized {
 /// Cuts an output loose from its graph.
 pub(crate) fn detach(output: &mut impl Gather) {
     output.visit(&mut |tensor| *tensor = CrossEntropies::detach(tensor));
-}
-
-/// Refuses an output that was computed from a placeholder, before it is cut loose from the graph that shows it.
-pub(crate) fn check_placeholders(output: &mut impl Gather) -> Result<()> {
-    let roots = tensors_of(output);
-    Ok(placeholder::check_uses(&roots, &autograd::nodes(&roots, |_| true)?)?)
 }
 
 fn tensors_of(output: &mut impl Gather) -> Vec<Tensor> {

@@ -4,7 +4,6 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use candle_core::{DType, Device, Tensor, TensorId, Var};
-use layers::sharding::placeholder;
 use runtime::{bind, label};
 
 use super::parameters::Survey;
@@ -177,7 +176,7 @@ impl<'a> Replicator<'a> {
                 Ok(if *tracks || parameter.needs_var || parameter.role == Role::Buffer {
                     tensor.clone()
                 } else {
-                    placeholder::constant(tensor)?
+                    tensor.detach()
                 })
             }
         }
