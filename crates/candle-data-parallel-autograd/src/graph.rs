@@ -1,4 +1,4 @@
-//! Reads and writes what candle keeps private about a tensor: its operation, and who else holds it.
+//! Reads and writes what candle keeps private about a tensor: its operation, its type, and who else holds it.
 //!
 //! [`Fields`] has the fields of candle 0.11.1's `Tensor_`. Rust does not promise that the two are laid out alike, so
 //! that is proven once, before the first use.
@@ -83,13 +83,28 @@ pub(crate) fn op_of(tensor: &Tensor) -> Result<Option<&Op>> {
 /// A new tensor on the memory of `values`, as the result of `op`. candle's own way takes three operands at most, all
 /// on one device, and new memory.
 pub(crate) fn with_op(values: &Tensor, op: Op, is_variable: bool) -> Result<Tensor> {
+    altered_view(values, |fields| {
+        fields.op = Some(op);
+        fields.is_variable = is_variable;
+    })
+}
+
+/// A leaf on the memory of `values` that claims to be of `dtype`. candle picks each kernel by the memory's own type, so
+/// none misreads it.
+pub fn disguised(values: &Tensor, dtype: DType, is_variable: bool) -> Result<Tensor> {
+    altered_view(&values.detach(), |fields| {
+        fields.dtype = dtype;
+        fields.is_variable = is_variable;
+    })
+}
+
+fn altered_view(values: &Tensor, alter: impl FnOnce(&mut Fields)) -> Result<Tensor> {
     prove_layout()?;
     let mut view = values.broadcast_as(values.shape())?;
     // SAFETY: as in `fields`.
     let handle = unsafe { &mut *ptr::from_mut(&mut view).cast::<Arc<Fields>>() };
     let Some(fields) = Arc::get_mut(handle) else { bail!("a new view of a tensor is already shared") };
-    fields.op = Some(op);
-    fields.is_variable = is_variable;
+    alter(fields);
     Ok(view)
 }
 

@@ -15,7 +15,7 @@ mod traverse;
 mod walk;
 
 pub use crate::differentiate::{backward, differentiable_under_candle, gradients, recomputed};
-pub use crate::graph::{Serial, memory_of};
+pub use crate::graph::{Serial, disguised, memory_of};
 pub use crate::linear::linear_terms;
 pub use crate::node::{
     BEHIND_RELU, Gradients, Options, Outputs, Request, is_disposable, is_disposable_image, note_of, noted_variable,

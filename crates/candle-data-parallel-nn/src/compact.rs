@@ -47,7 +47,7 @@ pub fn embedding(words: usize, width: usize, init: Init, vb: VarBuilder) -> Resu
 /// The layer that scores each word by the embedding's own table. As in transformers, it is a layer of its own if the
 /// files have other values for it under `vb`, or a loaded adapter changes it.
 pub fn tied_head(embedding: &Embedding, vb: VarBuilder) -> Result<Linear> {
-    let table = embedding.embeddings();
+    let table = embedding.table();
     if offers(&vb, OWN_HEAD) {
         return linear(table.dim(1)?, table.dim(0)?, false, Init::Const(0.0), vb);
     }

@@ -30,8 +30,8 @@ pub use crate::indices::{Uploaded, uploaded_from};
 pub use crate::locks::Locks;
 pub use crate::matmul::matmul;
 pub use crate::memory::{
-    Route, contiguous, copy_all, copy_into, empty, flat, lacks_kernels, multipliable, packed, to_dtype, transfer,
-    upload_ahead, variable,
+    Route, contiguous, copy_all, copy_into, empty, flat, is_from_unreadable, lacks_kernels, multipliable, packed,
+    to_dtype, transfer, unreadable, upload_ahead, variable,
 };
 pub use crate::nccl::{Nccl, NcclOperation};
 pub use crate::offload::Offloaded;

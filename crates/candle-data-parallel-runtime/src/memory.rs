@@ -6,7 +6,7 @@
 use candle_core::backend::BackendDevice;
 use candle_core::cpu_backend::CpuDevice;
 use candle_core::op::BackpropOp;
-use candle_core::{DType, Device, Shape, Storage, Tensor};
+use candle_core::{CpuStorage, DType, Device, Shape, Storage, Tensor};
 
 use crate::kernel::{Conversion, arithmetic_dtype};
 use crate::stream::on_gpu;
@@ -44,6 +44,29 @@ pub fn variable(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Resul
 
 fn allocate(shape: Shape, dtype: DType, device: &Device, is_variable: bool) -> Result<Tensor> {
     Ok(Tensor::from_storage(storage(shape.elem_count(), dtype, device)?, shape, BackpropOp::none(), is_variable))
+}
+
+/// A tensor of `F8E8M0`, a type that candle only stores. Whatever reads its values is an error.
+pub fn unreadable(len: usize, device: &Device) -> Result<Tensor> {
+    let storage = match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => crate::cuda::unreadable_storage(device, len)?,
+        _ => Storage::Cpu(CpuStorage::F8E8M0(vec![0; len])),
+    };
+    Ok(Tensor::from_storage(storage, len, BackpropOp::none(), false))
+}
+
+/// Whether `error` is from reading an [`unreadable`] tensor. candle's GPU kernels do not all name the type.
+pub fn is_from_unreadable(error: &str) -> bool {
+    [
+        "F8E8M0",
+        "Map1 does not uspport this dtype",
+        "dtype mismatch in copy",
+        "dtype mismatch in binary op",
+        "dtype mismatch in ternary op",
+    ]
+    .iter()
+    .any(|sign| error.contains(sign))
 }
 
 /// Whether candle can only allocate and copy this type on this device, and has no kernels for it.

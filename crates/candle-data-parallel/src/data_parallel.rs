@@ -9,7 +9,7 @@ use layers::Pretrained;
 use parking_lot::RwLock;
 
 use crate::error::{Result, invalid};
-use crate::gather::{Provenance, Record, Traced, check_placeholders, gather_on};
+use crate::gather::{Provenance, Record, Traced, gather_on};
 use crate::group::{DeviceGroup, GroupGuard};
 use crate::mode::Mode;
 use crate::parallel_apply::parallel_apply_on;
@@ -65,10 +65,7 @@ pub(crate) fn call<M: Replicate, I: Scatter, O: Gather>(
             let started = Serial::now()?;
             let closure = || f(&instances[rank].model, shard);
             let output = match &published {
-                Some(published) => weights[rank].gatherer.during_call(published, || {
-                    let mut output = closure()?;
-                    check_placeholders(&mut output).map(|()| output)
-                })?,
+                Some(published) => weights[rank].gatherer.during_call(published, || Ok(closure()?))?,
                 None => closure()?,
             };
             Traced::new(output, rank, &weights[rank].device, mode, Some(started))
@@ -171,6 +168,8 @@ impl<M: Replicate> DataParallel<M> {
 
     /// Chooses how bytes travel between GPUs. A trainer takes up or leaves NCCL when it is built.
     pub fn set_transport(&mut self, transport: Transport) -> Result<()> {
+        // Copies that are under way have room for the way that they took.
+        self.synchronize()?;
         self.group().set_transport(transport)
     }
 
@@ -299,11 +298,14 @@ impl<T: Shareable> DataParallel<Built<T>> {
         let devices = devices::assign(devices)?;
         let wrapper =
             weights.sharded(devices.len(), |vb| Self::around(Built::new(vb, build)?, devices, dim, Transport::Auto))?;
-        if wrapper.replicas.replication.publisher.is_none() {
-            runtime::warn(
-                "`fully_sharded` found no weight to shard, so every device holds the whole model: build its layers with \
-                 this crate's `nn::linear` and `nn::embedding`, or with the `candle-nn` stand-in",
-            );
+        let parameters = &wrapper.replicas.replication.parameters;
+        let all: usize = parameters.list.iter().map(|parameter| parameter.source.elem_count()).sum();
+        let sharded: usize = parameters.sharded.values().map(|weight| weight.shape.elem_count()).sum();
+        if 2 * sharded < all {
+            runtime::warn(&format!(
+                "`fully_sharded` shards only {sharded} of this model's {all} weights, and every device holds the rest. It \
+                 shards those of this crate's `nn::linear` and `nn::embedding`, which the `candle-nn` stand-in gives to any model"
+            ));
         }
         Ok(wrapper)
     }

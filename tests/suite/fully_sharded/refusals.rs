@@ -29,7 +29,19 @@ fn only_steps_and_infer_run_it() -> Result<()> {
 #[test]
 fn any_other_use_of_a_placeholder_names_its_weight_and_changes_nothing() -> Result<()> {
     type Misuse = fn(&Tensor, &Tensor) -> Candle<Tensor>;
-    let misuses: [Misuse; 6] = [
+    let misuses: [Misuse; 17] = [
+        // These leave no graph that would show the weight.
+        |table, _| table.sqr()?.sum(1)?.argmin(0),
+        |table, _| table.ge(0.0),
+        |table, x| Tensor::new(table.to_vec2::<f32>()?, x.device()),
+        |table, x| x.broadcast_add(&table.detach().mean(0)?),
+        |table, _| table.to_dtype(DType::F64),
+        |table, _| table.t()?.contiguous(),
+        |table, _| table + table,
+        |table, _| Tensor::cat(&[table, table], 0),
+        |table, x| table.index_select(&Tensor::new(&[1u32], x.device())?, 0),
+        |table, _| nn::ops::softmax_last_dim(table),
+        |table, _| Linear::new(table.clone(), None).forward(table),
         |table, x| x.flatten_to(1)?.matmul(&table.t()?),
         |table, x| x.broadcast_matmul(&table.t()?),
         |table, x| candle_nn::Linear::new(table.clone(), None).forward(x),
@@ -46,13 +58,22 @@ fn any_other_use_of_a_placeholder_names_its_weight_and_changes_nothing() -> Resu
         for misuse in misuses {
             let output =
                 |net: &Built<Net>, words: Tensor| misuse(net.embedding.embeddings(), &net.hidden(&words, None)?);
-            let named = ["`embedding.weight` is sharded", "`nn::Linear::new`"];
+            let named = ["`embedding.weight` is sharded", "as a tensor. Only", "`nn::Linear::new`"];
             fails(dp.infer(words(0, 2), output), &named);
-            fails(trainer.step(words(0, 2), |net, words| output(net, words)?.mean_all()), &named);
+            fails(trainer.step(words(0, 2), |net, words| output(net, words)?.to_dtype(DType::F32)?.mean_all()), &named);
             fails(trainer.step_with(words(0, 2), |net, x| Ok((net.loss(x.clone())?, output(net, x)?))), &named);
         }
+        fails(dp.infer(words(0, 2), |net, _| net.blocks[0].layer().norm.forward(net.head.weight())), &["is sharded"]);
+        assert!(dp.module().head.weight().to_vec2::<f32>().is_err());
         assert_eq!(trained(&weights), before);
     }
+
+    let weights = Pretrained::empty(DType::F32, &primary());
+    let join = |vb: VarBuilder| {
+        let layers = [nn::linear(4, 4, vb.pp("a"))?, nn::linear(4, 4, vb.pp("b"))?, nn::linear(4, 4, vb.pp("c"))?];
+        Tensor::cat(&[layers[0].weight(), layers[2].weight()], 0)
+    };
+    fails(DataParallel::fully_sharded(&weights, team(2), 0, join), &["`c.weight` is sharded", "weight (`a.weight`)"]);
     Ok(())
 }
 
@@ -72,7 +93,7 @@ fn a_model_without_our_layers_is_told_that_nothing_is_sharded() -> Result<()> {
     let (log, _guard) = Log::start(tracing::Level::WARN);
     let weights = Pretrained::empty(DType::F32, &primary());
     let dp = DataParallel::fully_sharded(&weights, team(2), 0, |vb| vb.get((2, 2), "table"))?;
-    assert!(log.text().contains("found no weight to shard"));
+    assert!(log.text().contains("shards only 0 of this model's 4 weights"));
     dp.trainer().sgd(1.0).build()?.step(batch(0, 2), |table, _| table.sum_all())?;
     assert_eq!(values(&weights.tensor("table")?), [-1.0; 4]);
     Ok(())

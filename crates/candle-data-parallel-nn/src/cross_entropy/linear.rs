@@ -102,7 +102,7 @@ fn check_rows(operation: &str, hidden: &Tensor, targets: &Tensor) -> Result<()> 
 fn operands(operation: &str, hidden: &Tensor, linear: &Linear) -> Result<(Tensor, Option<Tensor>)> {
     check_width(operation, hidden, linear)?;
     let linear = linear.prepared(operation, hidden)?;
-    if linear.weight().dim(0)? == 0 {
+    if linear.dims()[0] == 0 {
         bail!("{operation} got a layer without outputs: it needs one for each class");
     }
     Ok((multipliable(&linear.weight_for(hidden)?)?, linear.bias().cloned()))

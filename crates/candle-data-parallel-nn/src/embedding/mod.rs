@@ -21,11 +21,20 @@ impl Embedding {
     pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
         Self(candle_nn::Embedding::new(embeddings, hidden_size))
     }
+
+    /// The table. In a fully sharded model it is a placeholder, which only layers can use.
+    pub fn embeddings(&self) -> &Tensor {
+        placeholder::exposed(self.table())
+    }
+
+    pub(crate) fn table(&self) -> &Tensor {
+        self.0.embeddings()
+    }
 }
 
 impl Module for Embedding {
     fn forward(&self, indexes: &Tensor) -> Result<Tensor> {
-        let table = &placeholder::taken(self.embeddings())?;
+        let table = self.table();
         let count = table.dim(0)?;
         if indexes.dtype().is_int() && !table.device().is_cpu() {
             // candle gives zeros for the largest value of an index's type, and stops a GPU at any other that is too large.

@@ -117,9 +117,9 @@ impl FeedForward {
 
     fn check_shapes(&self, x: &Tensor) -> Result<()> {
         self.first_layers().try_for_each(|layer| check_width("FeedForward", x, layer))?;
-        let width = self.down.weight().dim(1)?;
-        if self.first_layers().any(|layer| layer.weight().dims()[0] != width) {
-            let shapes: Vec<_> = self.first_layers().chain([&self.down]).map(|layer| layer.weight().dims()).collect();
+        let width = self.down.dims()[1];
+        if self.first_layers().any(|layer| layer.dims()[0] != width) {
+            let shapes: Vec<_> = self.first_layers().chain([&self.down]).map(Linear::dims).collect();
             bail!("shape mismatch in FeedForward: the weights are {shapes:?}, and must agree on the hidden width");
         }
         Ok(())

@@ -37,7 +37,12 @@ impl Linear {
 
     /// The weight, without any LoRA adapter. In a fully sharded model it is a placeholder, which only layers can use.
     pub fn weight(&self) -> &Tensor {
-        &self.weight
+        placeholder::exposed(&self.weight)
+    }
+
+    /// The weight's.
+    pub(crate) fn dims(&self) -> &[usize] {
+        self.weight.dims()
     }
 
     /// The bias, if there is one.
@@ -86,7 +91,7 @@ impl Linear {
                 // The backward of a repeated forward follows at once, and need not gather the weight again.
                 return match replay::state().is_repeat {
                     true => multipliable(&placeholder::gathered(tensor)?),
-                    false => placeholder::taken(tensor),
+                    false => Ok(tensor.clone()),
                 };
             }
             // A matrix product takes a transposed matrix as it is, but no other view.

@@ -22,7 +22,7 @@ use runtime::{Route, label, transfer};
 use self::files::Files;
 pub(crate) use self::lora::Adapter;
 use self::peft::SavedAdapter;
-use crate::sharding::placeholder;
+use crate::sharding::{Placeholder, placeholder};
 
 /// A builder has such a name under a layer if that layer's weight is frozen on a GPU, and stored in that type.
 pub(crate) const NARROW_WEIGHTS: [(&str, DType); 2] = [("weight_is_bf16", DType::BF16), ("weight_is_f16", DType::F16)];
@@ -64,6 +64,8 @@ pub struct Pretrained {
     saved: Arc<BTreeMap<String, Tensor>>,
     /// Every tensor that has been handed out, so that a second request gets the same one.
     loaded: Arc<Mutex<BTreeMap<String, Tensor>>>,
+    /// Those among them that stand for sharded weights.
+    placeholders: Arc<Mutex<Vec<Arc<Placeholder>>>>,
     vars: VarMap,
 }
 
@@ -89,6 +91,7 @@ impl Pretrained {
             loras: Vec::new(),
             saved: Arc::default(),
             loaded: Arc::default(),
+            placeholders: Arc::default(),
             vars: VarMap::new(),
         }
     }
@@ -177,9 +180,7 @@ impl Pretrained {
     /// The variables, and the rest of a loaded adapter.
     fn variables(&self) -> BTreeMap<String, Tensor> {
         let mut tensors = (*self.saved).clone();
-        let can_change =
-            |tensor: &Tensor| placeholder::weight_of(tensor).map_or(tensor.is_variable(), |one| one.trains);
-        tensors.extend(self.loaded.lock().clone().into_iter().filter(|(_, tensor)| can_change(tensor)));
+        tensors.extend(self.loaded.lock().clone().into_iter().filter(|(_, tensor)| tensor.is_variable()));
         tensors
     }
 
@@ -352,7 +353,11 @@ fn on_host(tensor: &Tensor) -> Result<Tensor> {
     match placeholder::weight_of(tensor) {
         Some(weight) => weight.whole(),
         None if tensor.device().is_cpu() => tensor.detach().force_contiguous(),
-        None => Ok(transfer(tensor, &Device::Cpu, Route::Direct)?),
+        None => {
+            // The last step may have been queued by another thread, on a stream of its own.
+            runtime::synchronize(std::slice::from_ref(tensor.device()))?;
+            Ok(transfer(tensor, &Device::Cpu, Route::Direct)?)
+        }
     }
 }
 

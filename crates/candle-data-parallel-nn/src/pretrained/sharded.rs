@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 
 use super::drawn::Drawn;
 use super::{Backend, Pretrained};
-use crate::sharding::{FirstValues, ShardedWeight, TAKES_PLACEHOLDER, placeholder};
+use crate::sharding::{FirstValues, Placeholder, ShardedWeight, TAKES_PLACEHOLDER, placeholder};
 
 struct ShardingBackend {
     whole: Backend,
     ranks: usize,
-    /// The names of the weights whose layers take placeholders.
+    /// The names that a layer is about to ask for, and would take a placeholder of.
     accepted: Mutex<HashSet<String>>,
 }
 
@@ -27,16 +27,19 @@ impl Pretrained {
     /// Runs `wrap` on a builder whose linear layers and embeddings are sharded over so many `ranks`. If that fails, these
     /// weights can be used again.
     #[doc(hidden)]
-    pub fn sharded<T, E: From<candle_core::Error>>(
+    pub fn sharded<T, E: From<candle_core::Error> + ToString>(
         &self,
         ranks: usize,
         wrap: impl FnOnce(VarBuilder<'static>) -> std::result::Result<T, E>,
     ) -> std::result::Result<T, E> {
         self.check_unused()?;
         let backend = ShardingBackend { whole: Backend(self.clone()), ranks, accepted: Mutex::default() };
-        wrap(VarBuilder::from_backend(Box::new(backend), self.dtype, self.device.clone())).inspect_err(|_| {
+        wrap(VarBuilder::from_backend(Box::new(backend), self.dtype, self.device.clone())).map_err(|error| {
             self.loaded.lock().clear();
             self.variable_map().clear();
+            let placeholders = std::mem::take(&mut *self.placeholders.lock());
+            let misuse = placeholder::explain(&error.to_string(), placeholders.iter().map(|one| &one.weight));
+            misuse.map_or(error, |message| candle_core::Error::Msg(message).into())
         })
     }
 
@@ -77,14 +80,18 @@ impl SimpleBackend for ShardingBackend {
     fn get(&self, shape: Shape, name: &str, init: Init, dtype: DType, device: &Device) -> Result<Tensor> {
         let weights = &self.whole.0;
         let is_matrix = matches!(shape.dims(), [(1..), (2..)]) && is_usual_float(dtype);
+        let is_for_layer = self.accepted.lock().remove(name);
         if is_matrix
-            && self.accepted.lock().contains(name)
+            && is_for_layer
             && let Some((first_values, trains)) = weights.first_values(name, &shape, init)?
         {
             let weight = ShardedWeight::new(name, shape.clone(), dtype, trains, first_values, self.ranks);
-            weights.keep(name, placeholder::new(Arc::new(weight), dtype, device, None)?, trains)?;
+            let placeholder = Placeholder::new(Arc::new(weight), dtype, device, None)?;
+            weights.keep(name, placeholder.tensor.clone(), trains)?;
+            weights.placeholders.lock().push(placeholder);
         }
-        self.whole.get(shape, name, init, dtype, device)
+        let tensor = self.whole.get(shape, name, init, dtype, device)?;
+        Ok(if is_for_layer { tensor } else { placeholder::exposed(&tensor).clone() })
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 use parking_lot::Mutex;
@@ -31,6 +32,8 @@ pub struct ShardedWeight {
     pub held_as: DType,
     /// False if it is frozen for good.
     pub trains: bool,
+    /// When a placeholder of it last left its layer, or 0.
+    pub(super) last_exposed: AtomicU64,
     first_values: FirstValues,
     /// By rank.
     parts: Vec<Mutex<Option<Arc<Part>>>>,
@@ -51,7 +54,7 @@ impl ShardedWeight {
     ) -> Self {
         let held_as = if trains { arithmetic_dtype(dtype) } else { narrower(dtype, first_values.dtype) };
         let parts = (0..ranks).map(|_| Mutex::default()).collect();
-        Self { name: name.into(), shape, dtype, held_as, trains, first_values, parts }
+        Self { name: name.into(), shape, dtype, held_as, trains, last_exposed: 0.into(), first_values, parts }
     }
 
     /// The elements that `rank` holds.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use candle_core::backend::BackendDevice;
-use candle_core::cuda::CudaStorageSlice;
+use candle_core::backend::{BackendDevice, BackendStorage};
+use candle_core::cuda::{CudaStorage, CudaStorageSlice};
 use candle_core::{CudaDevice, DType, DeviceLocation, Storage, Tensor};
 use cudarc::driver::{CudaStream, DevicePtr, DriverError, result, sys};
 
@@ -49,6 +49,13 @@ pub fn storage(device: &CudaDevice, dtype: DType, len: usize) -> Result<Storage>
     })
 }
 
+/// candle allocates no `F8E8M0` itself.
+pub fn unreadable_storage(device: &CudaDevice, len: usize) -> Result<Storage> {
+    let _restore = Restore::current();
+    let slice = CudaStorageSlice::F8E8M0(device.alloc_zeros(len)?);
+    Ok(Storage::Cuda(CudaStorage { slice, device: device.clone() }))
+}
+
 /// The device memory of a contiguous tensor.
 #[derive(Clone, Copy)]
 pub(super) struct Span {
@@ -82,7 +89,7 @@ impl Span {
         macro_rules! address {
             ($($variant:ident)*) => { match &storage.slice {
                 $(CudaStorageSlice::$variant(slice) => slice.device_ptr(slice.stream()).0,)*
-                _ => invalid!("{:?} tensors cannot be moved between devices", tensor.dtype()),
+                _ => invalid!("{:?} tensors cannot be moved between devices", storage.dtype()),
             }};
         }
         let size = tensor.dtype().size_in_bytes();

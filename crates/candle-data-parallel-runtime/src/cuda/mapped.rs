@@ -37,7 +37,9 @@ impl MappedTensor {
         let stream = device.cuda_stream();
         let gpu = Gpu::get(stream.context().ordinal())?;
         let len = shape.elem_count();
-        let memory = HostMemory { gpu, block: Pinned::new(gpu, len * dtype.size_in_bytes())? };
+        let purpose = "for `offload`, or for the weights that GPUs without peer access share";
+        let fix = "free host memory, train fewer variables, as LoRA does, or leave out `offload` if it is on";
+        let memory = HostMemory { gpu, block: Pinned::with_advice(gpu, len * dtype.size_in_bytes(), purpose, fix)? };
         let _restore = gpu.bind()?;
         macro_rules! slice {
             ($($dtype:ident)*) => { match dtype {

@@ -27,7 +27,7 @@ mod trace;
 
 pub use checked::losses;
 pub use copy::Readback;
-pub use driver::{Event, Restore, Stream, is_per_thread, storage};
+pub use driver::{Event, Restore, Stream, is_per_thread, storage, unreadable_storage};
 pub use generator::reseed;
 pub use gpu::{Gpu, count};
 pub use kernels::Digesting;

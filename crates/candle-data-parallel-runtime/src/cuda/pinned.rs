@@ -24,6 +24,11 @@ pub(super) struct Pinned {
 
 impl Pinned {
     pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
+        Self::with_advice(gpu, bytes, "for copies to and from the GPUs", "free host memory")
+    }
+
+    /// If the host has no room, the error gives the `purpose` and the `fix`.
+    pub fn with_advice(gpu: &Gpu, bytes: usize, purpose: &str, fix: &str) -> Result<Self> {
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
         // SAFETY: the memory is filled before it is read.
         let allocate = || match unsafe { result::malloc_host(bytes, flags) } {
@@ -32,8 +37,8 @@ impl Pinned {
         };
         let Some(address) = gpu.call("allocating pinned host memory", allocate)? else {
             let message = format!(
-                "the host has no room to pin {bytes} more bytes, beside the {} that it has: free host memory, train \
-                 fewer variables, as LoRA does, or leave out `offload`. Recomputing and micro-batches do not help",
+                "the host has no room to pin {bytes} more bytes {purpose}, beside the {} that it has: {fix}. \
+                 Recomputing and micro-batches do not help",
                 PINNED.load(Ordering::Relaxed)
             );
             return Err(Error::Device { device: format!("cuda:{}", gpu.ordinal), message });

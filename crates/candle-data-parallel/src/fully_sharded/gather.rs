@@ -8,9 +8,8 @@ use layers::sharding::placeholder;
 use parking_lot::Mutex;
 use runtime::{Event, Stream};
 
-use super::ShardedWeights;
 use super::publish::Published;
-use crate::collective::fetch;
+use crate::collective;
 use crate::error::{Error, Result, contain, invalid};
 
 /// What a replica's placeholders ask for their values.
@@ -32,18 +31,18 @@ struct Run {
     next: usize,
     /// The elements that may be ahead.
     window: usize,
-    ahead: VecDeque<Arrival>,
+    ahead: VecDeque<Fetch>,
     gathered: Vec<usize>,
 }
 
 /// A weight on its way. Once this has dropped, the main stream may use the values, or free them.
-struct Arrival {
+struct Fetch {
     weight: usize,
     values: Tensor,
     arrived: Event,
 }
 
-impl Drop for Arrival {
+impl Drop for Fetch {
     fn drop(&mut self) {
         // Only a GPU that has died refuses, and its next use reports that.
         drop(Stream::main(self.values.device()).and_then(|main| main.wait(&self.arrived)));
@@ -86,7 +85,9 @@ impl Gatherer {
         });
         let outcome = contain(work);
         let gathered = self.run.lock().take().map(|run| run.gathered).unwrap_or_default();
-        let value = outcome.map_err(|error| blame_placeholder(error, &published.weights))?;
+        let value = outcome.map_err(|error| {
+            placeholder::explain(&error.to_string(), published.weights.values()).map_or(error, Error::Invalid)
+        })?;
         if !gathered.is_empty() {
             *order.lock() = gathered;
         }
@@ -118,19 +119,19 @@ impl Published {
 }
 
 impl Run {
-    fn fetch(&self, weight: usize) -> Result<Arrival> {
+    fn fetch(&self, weight: usize) -> Result<Fetch> {
         let (values, copies) = self.published.copies(weight, self.rank, &self.device)?;
         let stream = Stream::gathering(&self.device)?;
         // The memory exists from the main stream's present end on, which also keeps the copies from running far ahead.
         stream.wait(&Stream::main(&self.device)?.record()?)?;
-        let fetched = fetch(&stream, copies, self.published.route, Some(&self.mismatch));
-        let arrival = Arrival { weight, values, arrived: stream.record()? };
-        fetched.map(|()| arrival)
+        let queued = collective::fetch(&stream, copies, self.published.route, Some(&self.mismatch));
+        let fetch = Fetch { weight, values, arrived: stream.record()? };
+        queued.map(|()| fetch)
     }
 
     fn take(&mut self, weight: usize) -> Result<Tensor> {
         self.gathered.push(weight);
-        if let Some(place) = self.ahead.iter().position(|arrival| arrival.weight == weight) {
+        if let Some(place) = self.ahead.iter().position(|fetch| fetch.weight == weight) {
             let values = self.ahead[place].values.clone();
             self.ahead.drain(..=place);
             return Ok(values);
@@ -145,33 +146,12 @@ impl Run {
     }
 
     fn fetch_ahead(&mut self) -> Result<()> {
-        while self.ahead.iter().map(|arrival| arrival.values.elem_count()).sum::<usize>() < self.window
+        while self.ahead.iter().map(|fetch| fetch.values.elem_count()).sum::<usize>() < self.window
             && let Some(&weight) = self.expected.get(self.next)
         {
             self.ahead.push_back(self.fetch(weight)?);
             self.next += 1;
         }
         Ok(())
-    }
-}
-
-/// Some of candle's operations refuse a placeholder's strides, so that its use leaves no graph to name it by.
-fn blame_placeholder(error: Error, weights: &ShardedWeights) -> Error {
-    let text = error.to_string();
-    let shows = |sides: [usize; 2], strides: &str| {
-        let layout = format!("{}, {}], stride: [", sides[0], sides[1]);
-        text.split(&layout).skip(1).any(|rest| rest.split(']').next().is_some_and(|found| found.ends_with(strides)))
-    };
-    let is_shown = |dims: &[usize]| shows([dims[0], dims[1]], "1, 0") || shows([dims[1], dims[0]], "0, 1");
-    let mut suspects = weights.values().filter(|weight| is_shown(weight.shape.dims()));
-    match (suspects.next(), suspects.next()) {
-        (Some(weight), None) => Error::Invalid(placeholder::misuse(&weight.name)),
-        (Some(weight), Some(_)) => {
-            Error::Invalid(format!("{}. The one used may be another of its shape", placeholder::misuse(&weight.name)))
-        }
-        _ if text.contains("only supports contiguous tensors") => Error::Invalid(format!(
-            "{text}. If that is a sharded weight, only `nn::Linear` and `nn::Embedding` can use it"
-        )),
-        _ => error,
     }
 }

@@ -31,16 +31,17 @@ pub(crate) struct Training {
 pub(crate) struct Publisher {
     weights: Arc<ShardedWeights>,
     devices: Vec<Device>,
-    /// Calls read the parts themselves. Only a trainer's steps repay copies of them.
+    /// `None` for a wrapper's calls, which keep no copies, and read the parts themselves.
     training: Option<Training>,
     /// By rank.
-    kept: Vec<Mutex<Kept>>,
+    staging: Vec<Mutex<Staging>>,
     /// By rank: the weights that its last run gathered, in order.
     orders: Arc<[Mutex<Vec<usize>>]>,
 }
 
+/// What one rank keeps for the others to read.
 #[derive(Default)]
-struct Kept {
+struct Staging {
     /// Of the parts that travel in another type than they are held in, or from host memory.
     copies: HashMap<usize, Part>,
     /// The copies that have their part's values.
@@ -92,19 +93,19 @@ impl Publisher {
             weights: weights.clone(),
             devices: devices.to_vec(),
             training,
-            kept: devices.iter().map(|_| Mutex::default()).collect(),
+            staging: devices.iter().map(|_| Mutex::default()).collect(),
             orders: devices.iter().map(|_| Mutex::new(order.clone())).collect(),
         })
     }
 
     /// The copy of a part that whoever writes the part must write too.
     pub fn copy_of(&self, rank: usize, weight: usize) -> Option<Tensor> {
-        self.kept[rank].lock().copies.get(&weight).map(|copy| copy.values.clone())
+        self.staging[rank].lock().copies.get(&weight).map(|copy| copy.values.clone())
     }
 
     /// Records that something else has written the weights for which `has_changed` holds.
     pub fn forget(&self, has_changed: impl Fn(usize) -> bool) {
-        self.kept.iter().for_each(|kept| kept.lock().current.retain(|&weight| !has_changed(weight)));
+        self.staging.iter().for_each(|staging| staging.lock().current.retain(|&weight| !has_changed(weight)));
     }
 
     /// Reads the parts that are still in their files, and moves those that `offload` wants elsewhere. Each weight has a
@@ -130,7 +131,12 @@ impl Publisher {
     }
 
     /// Brings one rank's copies up to date, and gives its parts.
-    fn refresh(&self, kept: &mut Kept, communicator: &Communicator, route: Route) -> Result<Vec<(usize, Arc<Part>)>> {
+    fn refresh(
+        &self,
+        staging: &mut Staging,
+        communicator: &Communicator,
+        route: Route,
+    ) -> Result<Vec<(usize, Arc<Part>)>> {
         let Communicator { rank, device, .. } = communicator;
         let mut parts = Vec::new();
         let mut conversions = Vec::new();
@@ -143,28 +149,28 @@ impl Publisher {
             if (dtype, offloads) == (weight.held_as, part.is_offloaded) {
                 continue;
             }
-            if kept.copies.get(&index).is_none_or(|copy| offloads && !copy.is_offloaded) {
-                kept.current.remove(&index);
-                kept.copies.insert(index, Part::new(part.values.elem_count(), dtype, device, offloads)?);
+            if staging.copies.get(&index).is_none_or(|copy| offloads && !copy.is_offloaded) {
+                staging.current.remove(&index);
+                staging.copies.insert(index, Part::new(part.values.elem_count(), dtype, device, offloads)?);
             }
         }
-        for (index, part) in parts.iter().filter(|(index, _)| !kept.current.contains(index)) {
-            let copy = kept.copies.get(index);
+        for (index, part) in parts.iter().filter(|(index, _)| !staging.current.contains(index)) {
+            let copy = staging.copies.get(index);
             conversions.extend(copy.map(|copy| Conversion::new(copy.values.clone(), part.values.clone())));
         }
         Stream::main(device)?.convert(&conversions, None)?;
-        kept.current = kept.copies.keys().copied().collect();
+        staging.current = staging.copies.keys().copied().collect();
         Ok(parts)
     }
 
     fn offer(&self, communicator: &Communicator, route: Route, is_checked: bool) -> Result<HashMap<usize, Offered>> {
-        let kept = &mut *self.kept[communicator.rank].lock();
-        let parts = self.refresh(kept, communicator, route)?;
+        let staging = &mut *self.staging[communicator.rank].lock();
+        let parts = self.refresh(staging, communicator, route)?;
         let main = Stream::main(&communicator.device)?;
         let ready = main.record()?;
         let mut offers = HashMap::new();
         for (index, part) in &parts {
-            let part = kept.copies.get(index).unwrap_or(part);
+            let part = staging.copies.get(index).unwrap_or(part);
             let Part { values, is_offloaded, .. } = part;
             let parcel = part.parcel(&ready)?;
             offers.insert(
@@ -175,7 +181,7 @@ impl Publisher {
         let on_gpu: Vec<_> = offers.values_mut().filter(|offered| is_checked && !offered.is_offloaded).collect();
         if !on_gpu.is_empty() {
             let values: Vec<_> = on_gpu.iter().map(|offered| offered.values.clone()).collect();
-            let parcels = kept.outbox.send(&main, &values, route, &empty(1, DType::F64, &communicator.device)?)?;
+            let parcels = staging.outbox.send(&main, &values, route, &empty(1, DType::F64, &communicator.device)?)?;
             on_gpu.into_iter().zip(parcels).for_each(|(offered, parcel)| offered.parcel = Some(parcel));
         }
         Ok(offers)
@@ -187,9 +193,9 @@ impl Drop for Publisher {
     fn drop(&mut self) {
         // This fails only on a GPU that has died, and that reads nothing more.
         drop(runtime::synchronize(&self.devices));
-        for (kept, device) in self.kept.drain(..).zip(&self.devices) {
+        for (staging, device) in self.staging.drain(..).zip(&self.devices) {
             let _context = runtime::bind(device);
-            drop(kept);
+            drop(staging);
         }
     }
 }

@@ -187,8 +187,7 @@ impl<M: Replicate> LastingReplicas<M> {
         originals: &[Arc<Instance<M>>],
         untrained: &[usize],
     ) -> Result<Vec<Arc<Instance<M>>>> {
-        let views = originals.iter().map(|own| own.weights.with_detached(untrained).map(Arc::new));
-        let views = views.collect::<Result<Vec<_>>>()?;
+        let views: Vec<_> = originals.iter().map(|own| Arc::new(own.weights.with_detached(untrained))).collect();
         let models = self.models_like(guard, originals, &views)?;
         let weights: Vec<_> = originals.iter().map(|own| own.weights.clone()).collect();
         Ok(self.keep_in_step(Instance::all(&weights, models)))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use candle_core::{DType, Device, Tensor, TensorId};
-use layers::sharding::placeholder;
+use layers::sharding::Placeholder;
 use parking_lot::Mutex;
 use runtime::{Route, label, transfer};
 
@@ -82,6 +82,8 @@ pub(crate) struct Parameters {
     pub list: Vec<Parameter>,
     /// Those whose role is [`Role::Sharded`].
     pub sharded: Arc<ShardedWeights>,
+    /// These must outlast the `Pretrained` that made them.
+    _placeholders: Vec<Arc<Placeholder>>,
     /// The model's own handle of the primary.
     pub device: Device,
     /// Whether a new replica comes from a `build` function, and not from the model as it is.
@@ -122,7 +124,7 @@ impl Survey {
                 names.iter().cloned().chain(numbered).find(|name| !self.names.contains(name)).unwrap_or_default();
             self.names.insert(name.clone());
             let role = match (tensor.is_variable(), tensor.track_op()) {
-                (true, _) if placeholder::weight_of(tensor).is_some() => Role::Sharded,
+                _ if Placeholder::of(tensor).is_some() => Role::Sharded,
                 (true, _) => Role::Variable,
                 (false, true) => Role::Derived,
                 (false, false) => Role::Frozen,
@@ -206,11 +208,12 @@ impl Parameters {
             }
         }
         let versions = Mutex::new(vec![1; survey.list.len()]);
-        let sharded = survey.list.iter().enumerate().filter(|(_, parameter)| parameter.role == Role::Sharded);
-        let sharded =
-            sharded.filter_map(|(index, parameter)| Some((index, placeholder::weight_of(&parameter.source)?)));
+        let placeholders = survey.list.iter().enumerate();
+        let placeholders: Vec<_> =
+            placeholders.filter_map(|(index, parameter)| Some((index, Placeholder::of(&parameter.source)?))).collect();
         Ok(Self {
-            sharded: Arc::new(sharded.collect()),
+            sharded: Arc::new(placeholders.iter().map(|(index, one)| (*index, one.weight.clone())).collect()),
+            _placeholders: placeholders.into_iter().map(|(_, one)| one).collect(),
             list: survey.list,
             device,
             is_rebuilt: survey.is_rebuilt,
@@ -222,8 +225,8 @@ impl Parameters {
 
     /// The variables, and the sharded weights that are not frozen for good.
     pub fn variables(&self) -> impl Iterator<Item = (usize, &Parameter)> {
-        let is_variable = |(index, parameter): &(usize, &Parameter)| {
-            parameter.role == Role::Variable || self.sharded.get(index).is_some_and(|weight| weight.trains)
+        let is_variable = |(_, parameter): &(usize, &Parameter)| {
+            parameter.role == Role::Variable || parameter.role == Role::Sharded && parameter.source.is_variable()
         };
         self.list.iter().enumerate().filter(is_variable)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::{DType, Device, Tensor, TensorId};
-use layers::sharding::placeholder;
+use layers::sharding::Placeholder;
 use parking_lot::Mutex;
 use runtime::{empty, variable};
 
@@ -66,7 +66,8 @@ pub(crate) struct Weights {
     /// Those that are buffers.
     pub buffers: Vec<(BufferMerge, Tensor)>,
     pub leaves: Arc<Leaves>,
-    /// For the placeholders among the tensors.
+    /// Those among the tensors that stand for sharded weights, and what they ask for their values.
+    placeholders: Vec<Arc<Placeholder>>,
     pub gatherer: Arc<Gatherer>,
     /// The version of each copy's values, or 0 if they may be stale.
     versions: Mutex<Vec<u64>>,
@@ -82,6 +83,7 @@ impl Weights {
         let mut is_copy = Vec::new();
         let mut leaves = Leaves::new();
         let mut versions = vec![0; parameters.list.len()];
+        let mut placeholders = Vec::new();
         let gatherer = Arc::new(Gatherer::new(communicator.rank, device));
         for (index, parameter) in parameters.list.iter().enumerate() {
             let source = &parameter.source;
@@ -99,7 +101,9 @@ impl Weights {
                     Some(weight) => {
                         let gatherer = gatherer.clone();
                         let gather = move || gatherer.gather(index)?.to_dtype(dtype);
-                        placeholder::new(weight.clone(), dtype, device, Some(Box::new(gather)))?
+                        let placeholder = Placeholder::new(weight.clone(), dtype, device, Some(Box::new(gather)))?;
+                        placeholders.push(placeholder.clone());
+                        placeholder.tensor.clone()
                     }
                     None => source.clone(),
                 },
@@ -135,6 +139,7 @@ impl Weights {
             versions: Mutex::new(versions),
             is_as_last_seen: false.into(),
             leaves: Arc::new(leaves),
+            placeholders,
             gatherer,
             tensors,
             is_copy,
@@ -142,22 +147,22 @@ impl Weights {
     }
 
     /// The same memory, through tensors that build no graph for these `parameters`.
-    pub fn with_detached(&self, parameters: &[usize]) -> Result<Self> {
+    pub fn with_detached(&self, parameters: &[usize]) -> Self {
         let mut tensors = self.tensors.clone();
-        for &index in parameters {
-            tensors[index] = placeholder::constant(&tensors[index])?;
-        }
-        Ok(Self {
+        parameters.iter().for_each(|&index| tensors[index] = tensors[index].detach());
+
+        Self {
             device: self.device.clone(),
             is_copy: self.is_copy.clone(),
             buffers: self.buffers.clone(),
             leaves: self.leaves.clone(),
+            placeholders: self.placeholders.clone(),
             gatherer: self.gatherer.clone(),
             versions: Mutex::default(),
             is_as_last_seen: false.into(),
             tensors,
             ..*self
-        })
+        }
     }
 
     /// The parameter of each of these tensors.

@@ -15,7 +15,7 @@ use super::strategy::Strategy;
 use crate::backward::{Pass, ReplicaGraph};
 use crate::error::{Result, invalid};
 use crate::fully_sharded::ReduceScatter;
-use crate::gather::{CrossEntropies, Gather, Joiner, Sum, Weigher, Weighted, check_placeholders, detach, or_equal};
+use crate::gather::{CrossEntropies, Gather, Joiner, Sum, Weigher, Weighted, detach, or_equal};
 use crate::group::{BatchScope, Communicator, phase};
 use crate::mode::Mode;
 use crate::parallel_apply::{Applied, apply};
@@ -168,9 +168,6 @@ impl ReplicaStep<'_> {
         let started = Serial::now()?;
         let Applied { output: (loss, mut output), collectives, buffers } =
             apply(&self.among_active(), weights, rows, scope, self.step.seed, || Ok(closure(&instance.model.read())?))?;
-        if self.step.published.is_some() {
-            check_placeholders(&mut output)?;
-        }
         detach(&mut output);
         let (loss, weight) = loss.into_parts(count);
         check_loss(&loss)?;

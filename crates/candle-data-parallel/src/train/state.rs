@@ -437,7 +437,8 @@ impl Drop for State {
     /// Side streams may still be using the shards' memory, and the last steps may have lost a copy.
     fn drop(&mut self) {
         let group = &self.setup.replication.group;
-        let is_idle = group.devices.len() > 1 && runtime::synchronize(&group.devices).is_ok();
+        let has_side_streams = group.devices.len() > 1 || self.setup.publisher.is_some();
+        let is_idle = has_side_streams && runtime::synchronize(&group.devices).is_ok();
         if is_idle && group.has_lost_copy().unwrap_or(false) {
             group.enter(|guard| guard.check_copies()).unwrap_or_else(|error| warn(&error.to_string()));
         }
