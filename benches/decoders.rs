@@ -25,6 +25,8 @@ enum Name {
     Qwen,
     #[value(name = "llama-1b")]
     Llama,
+    #[value(name = "llama-3b")]
+    MiddleLlama,
     #[value(name = "llama-8b")]
     LargeLlama,
 }
@@ -80,6 +82,7 @@ fn workload(name: Name) -> (Value, usize, usize) {
     let (family, [words, width, hidden, layers, heads, key_heads], is_tied, rows, tokens) = match name {
         Name::Qwen => ("qwen2", [151_936, 896, 4864, 24, 14, 2], true, 8, 1024),
         Name::Llama => ("llama", [128_256, 2048, 8192, 16, 32, 8], true, 4, 2048),
+        Name::MiddleLlama => ("llama", [128_256, 3072, 8192, 28, 24, 8], true, 4, 2048),
         Name::LargeLlama => ("llama", [128_256, 4096, 14_336, 32, 32, 8], false, 1, 2048),
     };
     let config = json!({

@@ -267,7 +267,7 @@ fn train(
             progress.println(&format!("saved after step {step}; the same command resumes"));
             return Ok(false);
         }
-        if step % args.eval_every == 0 || step == steps {
+        if step.is_multiple_of(args.eval_every) || step == steps {
             let loss = loss.to_scalar::<f32>()?;
             dp.synchronize()?;
             let speed = since.1 as f64 / since.0.elapsed().as_secs_f64();

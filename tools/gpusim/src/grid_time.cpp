@@ -190,8 +190,7 @@ void count_bytes(Cost& cost, int gpu, const Grid& grid, const Samples& samples, 
             traffic.is_read |= own.is_read, traffic.is_written |= own.is_written;
         }
     double unseen_by_place[2] = {};  // on GPUs, and pinned
-    for (u64 base : in_tables)
-        unseen_by_place[find(base)->gpu == HOST] += all.count(base) ? 0 : 2.0 * find(base)->size;
+    for (u64 base : in_tables) unseen_by_place[find(base)->gpu == HOST] += all.count(base) ? 0 : 2.0 * find(base)->size;
     for (auto& [base, traffic] : all) {
         Allocation& buffer = *find(base);
         double& unseen = unseen_by_place[buffer.gpu == HOST];
