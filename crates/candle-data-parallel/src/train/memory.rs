@@ -49,13 +49,18 @@ impl Needs {
         for Trained { parameter, rule, .. } in trained {
             let source = &parameters.list[*parameter].source;
             let wide = source.elem_count() * arithmetic_dtype(source.dtype()).size_in_bytes();
-            let gradient = source.elem_count() * settings.compute_dtype.unwrap_or(source.dtype()).size_in_bytes();
             bytes += on_gpu(moments[*rule] * wide) / ranks;
-            bytes += match parameters.sharded.contains_key(parameter) {
-                true => wide / ranks,
-                // Several devices each keep a part of the summed gradient, and of the full-precision weights.
-                false => gradient + if ranks > 1 { (wide + on_gpu(wide)) / ranks } else { 0 },
-            };
+            if parameters.sharded.contains_key(parameter) {
+                bytes += wide / ranks;
+                continue;
+            }
+            let computes_in = settings.compute_dtype.unwrap_or(source.dtype());
+            let gradient = source.elem_count() * computes_in.size_in_bytes();
+            bytes += if settings.micro_batches.unwrap_or(1) > 1 { wide } else { gradient };
+            if ranks > 1 {
+                // Each keeps a part of the summed gradient and of the master weights. The primary collects the new ones.
+                bytes += (wide + on_gpu(wide)) / ranks + if computes_in == source.dtype() { 0 } else { wide };
+            }
         }
         Self {
             bytes,
