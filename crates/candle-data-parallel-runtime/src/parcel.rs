@@ -9,7 +9,7 @@ use candle_core::Tensor;
 #[cfg(feature = "cuda")]
 use crate::cuda;
 use crate::stream::on_gpu;
-use crate::{Result, Route, Stream, invalid};
+use crate::{Event, Result, Route, Stream, invalid};
 
 /// Pinned memory for one sender's parcels. Before it sends again or drops, every fetch from it must have ended, or
 /// be ordered before the sending stream.
@@ -41,6 +41,17 @@ impl Stream {
         on_gpu!(self, stream => {
             stream.fetch(&parcels.iter().map(|(target, parcel)| (target, &parcel.gpu)).collect::<Vec<_>>(), mismatch)
         });
+        invalid!("parcels are for GPUs")
+    }
+
+    /// As [`fetch`](Self::fetch), for readers that are not in step. The copies start once `after` has happened, in any
+    /// order, so that one whose sender is busy with another reader does not hold up the rest.
+    pub fn fetch_side_by_side(&self, parcels: &[(Tensor, Parcel)], after: &Event, mismatch: &Tensor) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let (Some(stream), Some(after)) = (&self.gpu, &after.gpu) {
+            let parcels: Vec<_> = parcels.iter().map(|(target, parcel)| (target, &parcel.gpu)).collect();
+            return stream.fetch_side_by_side(&parcels, after, mismatch);
+        }
         invalid!("parcels are for GPUs")
     }
 

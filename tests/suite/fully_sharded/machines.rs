@@ -68,6 +68,22 @@ fn gradients_leave_at_once_beside_a_loss_without_weight_or_a_collective() -> Res
 
 #[test]
 #[ignore = "needs gpusim"]
+fn a_tied_table_crosses_the_links_once_in_a_forward() -> Result<()> {
+    simulated(&[""], || {
+        let (dp, _) = Source::of(Plan { blocks: 1, ..PLAN }, DType::F32)?.start(3, true)?;
+        let received = || {
+            dp.infer(words(0, 1), |net, words| net.scores(words))?;
+            anyhow::Ok(counted("peer_bytes_received", 1))
+        };
+        // The first call shows the order. The primary has 24 of the table's 66 floats, and 16 of each layer's 36 or 30.
+        let before = received()?;
+        assert_eq!(received()? - before, 4.0 * f64::from(42 + 2 * 20 + 3 * 14));
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs gpusim"]
 fn a_host_without_room_to_pin_is_an_error_that_loses_nothing() -> Result<()> {
     simulated(&["GPUSIM_PINNED_MIB=16"], || {
         let weights = Pretrained::empty(DType::F32, &primary());

@@ -17,6 +17,7 @@ use crate::{Error, Result, warn};
 /// Side streams whose numbers neither [`crate::Stream`] nor NCCL uses.
 const SENDING: usize = 4;
 const UPLOADING: usize = 6;
+const LANES: std::ops::Range<usize> = 7..11;
 
 pub struct Gpu {
     pub(super) ordinal: usize,
@@ -156,6 +157,11 @@ impl Gpu {
     /// The side stream on which a batch arrives while the last step runs.
     pub(super) fn uploading_stream(&'static self) -> Result<Stream> {
         self.side_stream(UPLOADING)
+    }
+
+    /// The side streams on which copies from several peers wait side by side.
+    pub(super) fn lanes(&'static self) -> Result<Vec<Stream>> {
+        LANES.map(|index| self.side_stream(index)).collect()
     }
 
     /// Waits for every stream of this GPU.

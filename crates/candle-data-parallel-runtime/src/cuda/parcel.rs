@@ -104,20 +104,46 @@ impl Stream {
         // Readers that start together go round the senders in step, so that no two share a sender's link.
         let mut direct = parcels.iter().filter(|(_, parcel)| parcel.route == Route::Direct);
         direct.try_for_each(|(_, parcel)| self.wait(&parcel.ready))?;
+        let arrived = parcels.iter().map(|(target, parcel)| self.copy_parcel(target, parcel));
+        self.compare(arrived.collect::<Result<_>>()?, mismatch)
+    }
+
+    pub fn fetch_side_by_side(&self, parcels: &[(&Tensor, &Parcel)], after: &Event, mismatch: &Tensor) -> Result<()> {
+        self.wait(after)?;
+        // The host is one sender, for which no other could stand in.
+        let (direct, from_host): (Vec<_>, Vec<_>) =
+            parcels.iter().partition(|(_, parcel)| parcel.route == Route::Direct);
+        self.fetch(&from_host, mismatch)?;
+        let lanes = self.gpu.lanes()?;
         let mut arrived = Vec::new();
-        for (target, parcel @ Parcel { source, ready, route, pinned }) in parcels {
-            let to = self.room_for(parcel, target)?;
-            if *route == Route::Host {
-                self.wait(ready)?;
-                self.read_pinned(to.address, *pinned, to.bytes)?;
-            } else if link(source.gpu, to.gpu)? == Link::Peer {
-                self.copy_from_peer(to, *source)?;
-                arrived.push((to, *pinned));
-            } else {
-                self.copy_span(to, *source, Some(ready), Route::Host)?;
-                arrived.push((to, *pinned));
-            }
+        for (number, lane) in lanes.iter().enumerate().take(direct.len()) {
+            lane.wait(after)?;
+            let queued = direct.iter().skip(number).step_by(lanes.len()).try_for_each(|(target, parcel)| {
+                lane.wait(&parcel.ready)?;
+                lane.copy_parcel(target, parcel).map(|one| arrived.push(one))
+            });
+            self.wait(&lane.record(false)?).and(queued)?;
         }
+        self.compare(arrived, mismatch)
+    }
+
+    /// Gives the target and the address of its digests, if the parcel has any. One that has must be ready.
+    fn copy_parcel(&self, target: &Tensor, parcel: &Parcel) -> Result<Option<(Span, u64)>> {
+        let Parcel { source, ready, route, pinned } = parcel;
+        let to = self.room_for(parcel, target)?;
+        if *route == Route::Host {
+            self.wait(ready)?;
+            return self.read_pinned(to.address, *pinned, to.bytes).map(|()| None);
+        } else if link(source.gpu, to.gpu)? == Link::Peer {
+            self.copy_from_peer(to, *source)?;
+        } else {
+            self.copy_span(to, *source, Some(ready), Route::Host)?;
+        }
+        Ok(Some((to, *pinned)))
+    }
+
+    fn compare(&self, arrived: Vec<Option<(Span, u64)>>, mismatch: &Tensor) -> Result<()> {
+        let arrived: Vec<_> = arrived.into_iter().flatten().collect();
         // SAFETY: each outbox has the digests of a span of this size, and `address` checked the flag.
         unsafe { self.digest_spans(&arrived, self.address(mismatch, DType::F64, 1)?, Digesting::Compare) }
     }

@@ -1,6 +1,6 @@
 //! Brings one replica each weight that its layers ask for, ahead of time where its last run shows what comes next.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
@@ -9,7 +9,6 @@ use parking_lot::Mutex;
 use runtime::{Event, Stream};
 
 use super::publish::Published;
-use crate::collective;
 use crate::error::{Error, Result, contain, invalid};
 
 /// What a replica's placeholders ask for their values.
@@ -32,6 +31,8 @@ struct Run {
     /// The elements that may be ahead.
     window: usize,
     ahead: VecDeque<Fetch>,
+    /// A weight that stays for its next use.
+    retained: Option<Fetch>,
     gathered: Vec<usize>,
 }
 
@@ -61,6 +62,7 @@ impl Gatherer {
             invalid!("a layer with a sharded weight ran after its call had ended: run it inside the closure")
         };
         let values = run.take(weight)?;
+        run.retain_if_it_pays(weight, &values);
         run.fetch_ahead().map(|()| values)
     }
 
@@ -81,6 +83,7 @@ impl Gatherer {
             next: 0,
             window: if self.device.is_cuda() { published.window() } else { 0 },
             ahead: VecDeque::new(),
+            retained: None,
             gathered: Vec::new(),
         });
         let outcome = contain(work);
@@ -119,13 +122,13 @@ impl Published {
 }
 
 impl Run {
-    fn fetch(&self, weight: usize) -> Result<Fetch> {
-        let (values, copies) = self.published.copies(weight, self.rank, &self.device)?;
-        let stream = Stream::gathering(&self.device)?;
-        // The memory exists from the main stream's present end on, which also keeps the copies from running far ahead.
-        stream.wait(&Stream::main(&self.device)?.record()?)?;
-        let queued = collective::fetch(&stream, copies, self.published.route, Some(&self.mismatch));
-        let fetch = Fetch { weight, values, arrived: stream.record()? };
+    fn fetch(&mut self, weight: usize) -> Result<Fetch> {
+        if let Some(retained) = self.retained.take_if(|retained| retained.weight == weight) {
+            return Ok(retained);
+        }
+        let values = self.published.room_for(weight, &self.device)?;
+        let queued = self.published.fill(&values, weight, self.rank, &self.mismatch);
+        let fetch = Fetch { weight, values, arrived: Stream::gathering(&self.device)?.record()? };
         queued.map(|()| fetch)
     }
 
@@ -145,11 +148,25 @@ impl Run {
         Ok(self.fetch(weight)?.values.clone())
     }
 
+    /// A weight beyond the window's size cannot arrive in time. One such stays if it comes again before any other does,
+    /// as an embedding that is tied to the head.
+    fn retain_if_it_pays(&mut self, weight: usize, values: &Tensor) {
+        if self.window == 0 || values.elem_count() <= self.window || self.retained.is_some() {
+            return;
+        }
+        let mut seen: HashSet<usize> = self.ahead.iter().map(|fetch| fetch.weight).collect();
+        let is_ahead = !seen.insert(weight);
+        if !is_ahead && self.expected[self.next..].iter().find(|&&other| !seen.insert(other)) == Some(&weight) {
+            self.retained = Some(Fetch { weight, values: values.clone(), arrived: Event::default() });
+        }
+    }
+
     fn fetch_ahead(&mut self) -> Result<()> {
         while self.ahead.iter().map(|fetch| fetch.values.elem_count()).sum::<usize>() < self.window
             && let Some(&weight) = self.expected.get(self.next)
         {
-            self.ahead.push_back(self.fetch(weight)?);
+            let fetch = self.fetch(weight)?;
+            self.ahead.push_back(fetch);
             self.next += 1;
         }
         Ok(())

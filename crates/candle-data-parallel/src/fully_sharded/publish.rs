@@ -10,10 +10,9 @@ use candle_core::{DType, Device, Tensor};
 use layers::sharding::Part;
 use parking_lot::Mutex;
 use runtime::kernel::Conversion;
-use runtime::{Event, Link, Outbox, Parcel, Route, Stream, empty};
+use runtime::{Event, Link, Outbox, Parcel, Route, Stream, empty, flat};
 
 use super::ShardedWeights;
-use crate::collective::Offer;
 use crate::error::Result;
 use crate::group::{Communicator, GroupGuard, phase};
 
@@ -206,25 +205,33 @@ impl Published {
         self.weights.values().map(|weight| weight.shape.elem_count()).sum::<usize>() / SHARE_UNDER_WAY
     }
 
-    /// Room on `device` for the whole of a weight, and the copies that fill it, in the order that suits the `reader`.
-    pub(super) fn copies(
-        &self,
-        weight: usize,
-        reader: usize,
-        device: &Device,
-    ) -> Result<(Tensor, Vec<(Tensor, Offer)>)> {
-        let sharded = &self.weights[&weight];
-        let whole = empty(sharded.shape.elem_count(), self.parts[0][&weight].values.dtype(), device)?;
-        let mut copies = Vec::new();
+    /// Room on `device` for the whole of a weight.
+    pub(super) fn room_for(&self, weight: usize, device: &Device) -> Result<Tensor> {
+        Ok(empty(&self.weights[&weight].shape, self.parts[0][&weight].values.dtype(), device)?)
+    }
+
+    /// Fills that room on the gathering stream of the rank `reader`. A damaged copy raises `mismatch`.
+    pub(super) fn fill(&self, room: &Tensor, weight: usize, reader: usize, mismatch: &Tensor) -> Result<()> {
+        let stream = Stream::gathering(room.device())?;
+        // The room exists from the main stream's present end on, which also keeps the copies from running far ahead.
+        let allocated = Stream::main(room.device())?.record()?;
+        stream.wait(&allocated)?;
+        let whole = flat(room)?;
+        let mut parcels = Vec::new();
         // Each reader starts at another owner, so that no two share an owner's link.
         for owner in (reader..self.parts.len()).chain(0..reader) {
             let Some(Offered { values, ready, is_offloaded, parcel }) = self.parts[owner].get(&weight) else {
                 continue;
             };
-            let parcel = parcel.clone().filter(|_| *is_offloaded || owner != reader);
-            let offer = parcel.map_or_else(|| Offer::Plain(values.clone(), ready.clone()), Offer::Packed);
-            copies.push((whole.narrow(0, sharded.elements(owner).start, values.elem_count())?, offer));
+            let target = whole.narrow(0, self.weights[&weight].elements(owner).start, values.elem_count())?;
+            match parcel.clone().filter(|_| *is_offloaded || owner != reader) {
+                Some(parcel) => parcels.push((target, parcel)),
+                None => stream.copy(&target, values, ready, self.route)?,
+            }
         }
-        Ok((whole.reshape(&sharded.shape)?, copies))
+        if !parcels.is_empty() {
+            stream.fetch_side_by_side(&parcels, &allocated, mismatch)?;
+        }
+        Ok(())
     }
 }
