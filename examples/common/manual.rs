@@ -12,6 +12,7 @@ pages! {
     models "docs/models.md"
     layers "docs/layers.md"
     decoders "docs/decoders.md"
+    large_models "docs/large-models.md"
     images "docs/images.md"
     training "docs/training.md"
     from_pytorch "docs/from-pytorch.md"
