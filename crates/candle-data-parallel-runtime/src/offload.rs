@@ -22,7 +22,7 @@ impl Offloaded {
     pub fn empty(&mut self, len: usize, dtype: DType, device: &Device) -> Result<Tensor> {
         #[cfg(feature = "cuda")]
         if device.is_cuda() && len > 0 {
-            let mapped = cuda::MappedTensor::new(&len.into(), dtype, device)?;
+            let mapped = cuda::MappedTensor::new(len, dtype, device)?;
             let tensor = mapped.tensor.clone();
             self.tensors.push(mapped);
             return Ok(tensor);

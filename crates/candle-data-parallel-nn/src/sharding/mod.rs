@@ -8,7 +8,7 @@ mod weight;
 
 use candle_nn::VarBuilder;
 
-pub use self::part::{Part, chunks, each_chunk, elements_of, upload_chunk};
+pub use self::part::{Part, chunks, each_chunk, upload_chunk};
 pub use self::placeholder::Placeholder;
 pub(crate) use self::weight::FirstValues;
 pub use self::weight::ShardedWeight;

@@ -12,7 +12,7 @@ const UNIT: usize = 8;
 const CHUNK: usize = 4 << 20;
 
 /// The elements that `rank` holds, of `len`. The last ranks may have none.
-pub fn elements_of(len: usize, rank: usize, ranks: usize) -> Range<usize> {
+pub(super) fn elements_of(len: usize, rank: usize, ranks: usize) -> Range<usize> {
     let each = len.div_ceil(ranks).next_multiple_of(UNIT);
     len.min(rank * each)..len.min((rank + 1) * each)
 }

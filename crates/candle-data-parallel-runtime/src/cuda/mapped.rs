@@ -2,7 +2,7 @@
 
 use candle_core::cuda::{CudaStorage, CudaStorageSlice};
 use candle_core::op::BackpropOp;
-use candle_core::{CpuStorage, DType, Device, Shape, Storage, Tensor};
+use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
 
 use super::Gpu;
 use super::pinned::Pinned;
@@ -31,12 +31,11 @@ impl Drop for HostMemory {
 }
 
 impl MappedTensor {
-    /// Its values are unspecified until something fills it.
-    pub fn new(shape: &Shape, dtype: DType, device: &Device) -> Result<Self> {
+    /// A flat one, whose values are unspecified until something fills it.
+    pub fn new(len: usize, dtype: DType, device: &Device) -> Result<Self> {
         let device = device.as_cuda_device()?;
         let stream = device.cuda_stream();
         let gpu = Gpu::get(stream.context().ordinal())?;
-        let len = shape.elem_count();
         let purpose = "for `offload`, or for the weights that GPUs without peer access share";
         let fix = "free host memory, train fewer variables, as LoRA does, or leave out `offload` if it is on";
         let memory = HostMemory { gpu, block: Pinned::with_advice(gpu, len * dtype.size_in_bytes(), purpose, fix)? };
@@ -50,7 +49,7 @@ impl MappedTensor {
             }};
         }
         let storage = CudaStorage { slice: slice!(U8 U32 I16 I32 I64 BF16 F16 F32 F64), device: device.clone() };
-        let tensor = Tensor::from_storage(Storage::Cuda(storage), shape, BackpropOp::none(), false);
+        let tensor = Tensor::from_storage(Storage::Cuda(storage), len, BackpropOp::none(), false);
         Ok(Self { tensor, memory })
     }
 }

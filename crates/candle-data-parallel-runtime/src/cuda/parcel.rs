@@ -88,8 +88,7 @@ impl Stream {
             self.wait(&parcel.ready)?;
             arrived.push((self.room_for(parcel, target)?, parcel.pinned));
         }
-        // SAFETY: each outbox has the digests of a span of this size, and `address` checked the flag.
-        unsafe { self.digest_spans(&arrived, self.address(mismatch, DType::F64, 1)?, Digesting::Compare) }
+        self.compare(&arrived, mismatch)
     }
 
     fn room_for(&self, Parcel { source, .. }: &Parcel, target: &Tensor) -> Result<Span> {
@@ -104,8 +103,8 @@ impl Stream {
         // Readers that start together go round the senders in step, so that no two share a sender's link.
         let mut direct = parcels.iter().filter(|(_, parcel)| parcel.route == Route::Direct);
         direct.try_for_each(|(_, parcel)| self.wait(&parcel.ready))?;
-        let arrived = parcels.iter().map(|(target, parcel)| self.copy_parcel(target, parcel));
-        self.compare(arrived.collect::<Result<_>>()?, mismatch)
+        let arrived = parcels.iter().filter_map(|(target, parcel)| self.copy_parcel(target, parcel).transpose());
+        self.compare(&arrived.collect::<Result<Vec<_>>>()?, mismatch)
     }
 
     pub fn fetch_side_by_side(&self, parcels: &[(&Tensor, &Parcel)], after: &Event, mismatch: &Tensor) -> Result<()> {
@@ -120,11 +119,11 @@ impl Stream {
             lane.wait(after)?;
             let queued = direct.iter().skip(number).step_by(lanes.len()).try_for_each(|(target, parcel)| {
                 lane.wait(&parcel.ready)?;
-                lane.copy_parcel(target, parcel).map(|one| arrived.push(one))
+                lane.copy_parcel(target, parcel).map(|one| arrived.extend(one))
             });
             self.wait(&lane.record(false)?).and(queued)?;
         }
-        self.compare(arrived, mismatch)
+        self.compare(&arrived, mismatch)
     }
 
     /// Gives the target and the address of its digests, if the parcel has any. One that has must be ready.
@@ -142,9 +141,8 @@ impl Stream {
         Ok(Some((to, *pinned)))
     }
 
-    fn compare(&self, arrived: Vec<Option<(Span, u64)>>, mismatch: &Tensor) -> Result<()> {
-        let arrived: Vec<_> = arrived.into_iter().flatten().collect();
+    fn compare(&self, arrived: &[(Span, u64)], mismatch: &Tensor) -> Result<()> {
         // SAFETY: each outbox has the digests of a span of this size, and `address` checked the flag.
-        unsafe { self.digest_spans(&arrived, self.address(mismatch, DType::F64, 1)?, Digesting::Compare) }
+        unsafe { self.digest_spans(arrived, self.address(mismatch, DType::F64, 1)?, Digesting::Compare) }
     }
 }

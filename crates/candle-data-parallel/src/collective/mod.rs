@@ -43,24 +43,6 @@ pub(crate) enum Offer {
     Packed(Parcel),
 }
 
-/// Fills each tensor from its offer, on `stream`. A damaged parcel raises `mismatch`.
-pub(crate) fn fetch(
-    stream: &Stream,
-    copies: Vec<(Tensor, Offer)>,
-    route: Route,
-    mismatch: Option<&Tensor>,
-) -> Result<()> {
-    let mut parcels = Vec::new();
-    for (target, offer) in copies {
-        match offer {
-            Offer::Plain(source, ready) => stream.copy(&target, &source, &ready, route)?,
-            Offer::Packed(parcel) => parcels.push((target, parcel)),
-        }
-    }
-    let mismatch = mismatch.filter(|_| !parcels.is_empty());
-    Ok(mismatch.map_or(Ok(()), |mismatch| stream.fetch(&parcels, mismatch))?)
-}
-
 /// A way for buckets to travel. Every member calls the same methods in the same order. By default the parts travel
 /// by [`offer`](Self::offer) and [`fetch`](Self::fetch), with all links busy at once.
 pub(crate) trait Collective: Send + Sync {
@@ -72,7 +54,15 @@ pub(crate) trait Collective: Send + Sync {
 
     /// Fills each tensor from another member's offer.
     fn fetch(&self, member: Member<'_>, copies: Vec<(Tensor, Offer)>) -> Result<()> {
-        fetch(member.stream, copies, self.route(), member.mismatch)
+        let mut parcels = Vec::new();
+        for (target, offer) in copies {
+            match offer {
+                Offer::Plain(source, ready) => member.stream.copy(&target, &source, &ready, self.route())?,
+                Offer::Packed(parcel) => parcels.push((target, parcel)),
+            }
+        }
+        let mismatch = member.mismatch.filter(|_| !parcels.is_empty());
+        Ok(mismatch.map_or(Ok(()), |mismatch| member.stream.fetch(&parcels, mismatch))?)
     }
 
     /// Every member's [`fetch`](Self::fetch) at once: of terms into an `inbox`, or else of the parts of `buffer`.

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use runtime::{Event, Outbox, Route, Stream, empty};
 
 use super::publish::Published;
-use crate::collective::{GradientOrder, Offer, fetch};
+use crate::collective::{GradientOrder, Offer};
 use crate::error::Result;
 use crate::group::Communicator;
 
@@ -213,14 +213,14 @@ impl<'a> ReduceScatter<'a> {
         let len = weight.elements(*rank).len();
         let sum = empty(len, weight.held_as, device)?;
         let mut terms = vec![None; offers.len()];
-        let mut copies = Vec::new();
+        let mut parcels = Vec::new();
         for other in self.communicator.ring() {
             terms[other] = match &offers[other] {
                 None => None,
                 Some((_, Offer::Plain(term, _))) => Some(term.clone()),
-                Some((dtype, parcel)) => {
+                Some((dtype, Offer::Packed(parcel))) => {
                     let inbox = empty(len, *dtype, device)?;
-                    copies.push((inbox.clone(), parcel.clone()));
+                    parcels.push((inbox.clone(), parcel.clone()));
                     Some(inbox)
                 }
             };
@@ -229,7 +229,9 @@ impl<'a> ReduceScatter<'a> {
         memory.lock().tensors.extend(terms.iter().chain([&sum]).cloned());
         let stream = Stream::reducing(device)?;
         stream.wait(&Stream::main(device)?.record()?)?;
-        fetch(&stream, copies, self.published.route, Some(self.mismatch))?;
+        if !parcels.is_empty() {
+            stream.fetch(&parcels, self.mismatch)?;
+        }
         stream.sum(&sum, &terms, 1.0)?;
         earlier.map(|earlier| stream.sum(&sum, &[sum.clone(), earlier], 1.0)).transpose()?;
         Ok(sum)

@@ -231,7 +231,7 @@ impl Parameters {
         self.list.iter().enumerate().filter(is_variable)
     }
 
-    /// For `what` needs whole weights, or whole gradients.
+    /// An error if the model is fully sharded. `what` is something that needs whole weights, or whole gradients.
     pub fn refuse_sharded(&self, what: &str, fix: &str) -> Result<()> {
         if let Some(weight) = self.sharded.values().next() {
             invalid!("{what} needs whole weights, and this model's are fully sharded, as `{}` is: {fix}", weight.name);

@@ -214,8 +214,7 @@ impl<M: Replicate> Trainer<M> {
     /// If an earlier save in the background failed unseen, it still writes this one, and then gives that error.
     pub fn save_with(&self, path: impl AsRef<Path>, extras: &HashMap<String, Tensor>) -> Result<()> {
         let earlier = self.finish_saving();
-        let group = &self.state.setup.replication.group;
-        let written = group.enter(|guard| self.state.snapshot(guard, extras, false)?.write(path.as_ref()));
+        let written = self.write(path.as_ref(), extras);
         after_earlier(earlier, written, &format!("has written {}", path.as_ref().display()))
     }
 
@@ -226,8 +225,7 @@ impl<M: Replicate> Trainer<M> {
         let group = &self.state.setup.replication.group;
         let start = || {
             if self.state.setup.publisher.is_some() {
-                let written = group.enter(|guard| self.state.snapshot(guard, extras, false)?.write(path.as_ref()));
-                return written.map(|()| Saving::finished());
+                return self.write(path.as_ref(), extras).map(|()| Saving::finished());
             }
             let snapshot = group.enter(|guard| self.state.snapshot(guard, extras, true))?;
             let (saving, underway) = Saving::start(snapshot, path.as_ref().into())?;
@@ -265,6 +263,10 @@ impl<M: Replicate> Trainer<M> {
     /// may learn of that up to two steps late, and those steps are not applied or counted.
     pub fn reload(&mut self) -> Result<()> {
         self.state.enter(|state, _| state.reload(None))
+    }
+
+    fn write(&self, path: &Path, extras: &HashMap<String, Tensor>) -> Result<()> {
+        self.state.setup.replication.group.enter(|guard| self.state.snapshot(guard, extras, false)?.write(path))
     }
 
     /// Waits for a save in the background, and gives its error if nothing else has.
